@@ -37,3 +37,13 @@ def check_shape(shape: Sequence[int], what: str) -> Shape:
     if math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
         raise ValueError(f"{what} has shape {shape}; the limit is {MAX_ELEMENTS} elements")
     return shape
+
+
+def overlaps_itself(array: Array) -> bool:
+    """Whether two elements share a byte, as in a broadcast view or one of sliding windows."""
+    # Two such elements can be moved together until one is at 0 on the first axis where they differ.
+    while array.size > 1:
+        if np.shares_memory(array[:1], array[1:]):
+            return True
+        array = array[0]
+    return False

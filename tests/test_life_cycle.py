@@ -243,6 +243,7 @@ def test_an_out_that_overlaps_is_refused(apply):
         (QTensor(filled(0).values, 2, 0), ValueError, "out must have the scale"),
         (VIEWS["read-only"](filled(0).values), ValueError, "out is read-only"),
         (VIEWS["broadcast"](filled(0).values), ValueError, "out is a broadcast view"),
+        (np.ndarray((1, 2, 2, 1), "u1", bytearray(3), 0, (1,) * 4), ValueError, "overlaps itself"),
     ],
 )
 def test_an_unfit_out_is_refused(apply, out, error, message):

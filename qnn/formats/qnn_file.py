@@ -16,6 +16,7 @@ import numpy as np
 from qnn.arrays import Array, check_shape
 from qnn.errors import ModelError
 from qnn.formats.atomic import atomic_write
+from qnn.formats.preprocessing import describe_preprocessing, with_preprocessing
 from qnn.graph.ir import Graph, Node, TensorInfo
 from qnn.graph.validate import validate
 from qnn.native.memory import aligned_memory
@@ -47,6 +48,7 @@ def write_qnn(graph: Graph, path: str | os.PathLike[str]) -> None:
         "outputs": [_describe(info) for info in graph.outputs],
         "nodes": [[n.op, n.inputs, n.outputs, n.attrs, n.name] for n in graph.nodes],
         "constants": records,
+        **describe_preprocessing(graph.inputs),
     }
     header = json.dumps(description, separators=(",", ":"), default=np.generic.item).encode()
     header += b" " * (-len(header) % ALIGNMENT)
@@ -86,7 +88,7 @@ def read_qnn(path: str | os.PathLike[str]) -> Graph:
     try:
         header = json.loads(contents[PREFIX.size : start].tobytes())
         graph = Graph(
-            [_tensor_info(*record) for record in header["inputs"]],
+            with_preprocessing([_tensor_info(*record) for record in header["inputs"]], header),
             [_tensor_info(*record) for record in header["outputs"]],
             [_node(*record) for record in header["nodes"]],
             _constants(header["constants"], contents, start),

@@ -31,6 +31,19 @@ Operand = str | Array | np.generic
 
 
 @dataclass(frozen=True)
+class Preprocessing:
+    """How an image becomes a model's input: the arguments of `Model.with_pixel_input`."""
+
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    divisor: float = 255.0
+    swap_red_blue: bool = False
+    layout: str | None = None
+    fit: str | None = None
+    size: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
 class TensorInfo:
     """An input or output of a model.
 
@@ -45,6 +58,8 @@ class TensorInfo:
     zero_point: int | None = None
     as_qtensor: bool = False
     """Whether a model returns this output as a QTensor, as a traced function did."""
+    preprocessing: Preprocessing | None = None
+    """What the images that calibrated this input went through. The model does not apply it."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from qnn.graph.lowering.context import Instruction
 from qnn.graph.planner import Planner
 from qnn.native.tasks import Task
 from qnn.ops.arguments import check_int
-from qnn.tables import format_table
+from qnn.tables import format_table, printable
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def profile(planner: Planner, inputs: tuple[Array, ...], threads: int, repeats: 
 def describe(info: TensorInfo) -> str:
     sizes = ["..."] if info.shape is None else ["?" if n is None else str(n) for n in info.shape]
     quantization = f" scale {info.scale:.6g} zero point {info.zero_point}" if info.scale else ""
-    return f"{info.name}: {info.dtype}[{', '.join(sizes)}]{quantization}"
+    return printable(f"{info.name}: {info.dtype}[{', '.join(sizes)}]{quantization}")
 
 
 def summary(planner: Planner, inputs: tuple[Array, ...] | None, threads: int) -> str:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from qnn.arrays import Array, check_shape
+from qnn.arrays import Array, check_shape, overlaps_itself
 from qnn.native import kernels
 from qnn.native.builder import Builder
 from qnn.native.cache import PlanCache
@@ -203,10 +203,8 @@ def _check_out(out: Any, result: View) -> Array:
     check_dtype(values.dtype, "the dtype of out", (result.dtype,))
     if values.shape != result.shape:
         raise ValueError(f"out must have shape {result.shape}, got {values.shape}")
-    if values.size and any(
-        n > 1 and not s for n, s in zip(values.shape, values.strides, strict=True)
-    ):
-        raise ValueError("out is a broadcast view; each element needs its own memory")
+    if overlaps_itself(values):
+        raise ValueError("out is a broadcast view or overlaps itself: its elements share memory")
     wanted = (result.scale, result.zero_point)
     if isinstance(out, QTensor) and (out.axis is not None or (out.scale, out.zero_point) != wanted):
         found = (out.scale, out.zero_point)

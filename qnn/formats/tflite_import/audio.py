@@ -3,14 +3,14 @@
 import numpy as np
 
 from qnn.arrays import check_shape, int64
-from qnn.formats.tflite_import.builder import Builder, translates
-from qnn.formats.tflite_import.schema import Operator, flexbuffers
+from qnn.formats.tflite_import.builder import TFLiteBuilder, translates
+from qnn.formats.tflite_import.schema import TFLiteOp, flexbuffers
 
 _LEAST_ENERGY = np.float32(1e-12)  # LiteRT's floor under the logarithm
 
 
 @translates("AudioSpectrogram")
-def spectrogram(b: Builder, op: Operator) -> None:
+def spectrogram(b: TFLiteBuilder, op: TFLiteOp) -> None:
     """From (samples, channels) to (channels, frames, bins)."""
     options = flexbuffers.Loads(op.custom_options)
     size = int(options["window_size"])
@@ -24,7 +24,7 @@ def spectrogram(b: Builder, op: Operator) -> None:
 
 
 @translates("Mfcc")
-def cepstrum(b: Builder, op: Operator) -> None:
+def cepstrum(b: TFLiteBuilder, op: TFLiteOp) -> None:
     """From a power spectrogram, through triangular mel bands, to their cosine transform."""
     options = flexbuffers.Loads(op.custom_options)
     limits = np.array([int(options[f"{edge}_frequency_limit"]) for edge in ("lower", "upper")])

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from qnn.formats.tflite_import.layers import POOLS
 from qnn.formats.tflite_import.maths import ELEMENTWISE, REDUCTIONS
 from qnn.formats.tflite_import.movement import squeezed_axes
-from qnn.formats.tflite_import.schema import Operator, Subgraph, Tensor
+from qnn.formats.tflite_import.schema import Subgraph, Tensor, TFLiteOp
 
 PER_SAMPLE = {
     *POOLS,
@@ -40,7 +40,7 @@ def batched_tensors(subgraph: Subgraph) -> set[Tensor]:
     return batched
 
 
-def _keeps_samples_apart(op: Operator, sources: list[Tensor]) -> bool:
+def _keeps_samples_apart(op: TFLiteOp, sources: list[Tensor]) -> bool:
     x, y = sources[0], op.output
     alone = sources == [op.optional(DATA_INPUT.get(op.kind, 0))]
     if op.kind == "RESHAPE":
@@ -61,7 +61,7 @@ def _keeps_samples_apart(op: Operator, sources: list[Tensor]) -> bool:
     return alone and _spares_first(_axes_touched(op, x), y if op.kind == "EXPAND_DIMS" else x)
 
 
-def _axes_touched(op: Operator, x: Tensor) -> list[int]:
+def _axes_touched(op: TFLiteOp, x: Tensor) -> list[int]:
     """Return the axes of `x` that an operator acts on, and the first one if in doubt."""
 
     def listed(index: int) -> list[int]:

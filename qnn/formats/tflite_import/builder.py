@@ -2,31 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from qnn.arrays import Array, DType, int64
-from qnn.formats.tflite_import.schema import ACTIVATIONS, Operator, Subgraph, Tensor
-from qnn.graph.ir import Graph, Node, Operand, TensorInfo
-from qnn.graph.limits import MAX_NODES, outputs_limited_to
-from qnn.graph.numpy_ops import evaluate
-from qnn.graph.numpy_ops.dtypes import DTYPE_CODES
+from qnn.arrays import Array, int64
+from qnn.formats.builder import GraphBuilder, Translators, channels_first, channels_last
+from qnn.formats.tflite_import.schema import ACTIVATIONS, Subgraph, Tensor, TFLiteOp
+from qnn.graph.ir import TensorInfo
 
-Translator = Callable[["Builder", Operator], None]
+TRANSLATORS = Translators[Callable[["TFLiteBuilder", TFLiteOp], None]]()
+translates = TRANSLATORS.register
 
-TRANSLATORS: dict[str, Translator] = {}
-MAX_WORK = 4 * MAX_NODES  # bounds even a loop that adds no node
-MAX_KNOWN = 1 << 24  # elements that a value computed while importing may grow to
 CLIP_RANGES = {"RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
-
-
-def translates(*kinds: str) -> Callable[[Translator], Translator]:
-    def register(translator: Translator) -> Translator:
-        TRANSLATORS.update(dict.fromkeys(kinds, translator))
-        return translator
-
-    return register
 
 
 def describe(name: str, tensor: Tensor, shape: tuple[int | None, ...] | None) -> TensorInfo:
@@ -37,14 +24,14 @@ def describe(name: str, tensor: Tensor, shape: tuple[int | None, ...] | None) ->
     return TensorInfo(name, shape, tensor.dtype, float(tensor.scale), int(tensor.zero_point))
 
 
-class Builder:
-    """Appends to a Graph. A TFLite tensor keeps its name, its dtype and its channels-last shape.
+class TFLiteBuilder(GraphBuilder):
+    """A TFLite tensor keeps its name, its dtype and its channels-last shape.
 
     The exception is a complex tensor, which is float32 with a last axis of 2, as in ONNX's DFT.
     """
 
     def __init__(self, subgraphs: list[Subgraph], batched: set[Tensor], carry_state: bool) -> None:
-        self.graph = Graph(names={""})
+        super().__init__()
         self.subgraphs = subgraphs
         self.batched = batched
         """The tensors whose first axis grows with the batch, whatever the file says."""
@@ -62,60 +49,17 @@ class Builder:
         """Where each resource variable is now, by its handle."""
         self.state: dict[Tensor | str, TensorInfo] = {}
         """The variables that have become inputs."""
-        self._producers: dict[str, Node] = {}
-        self._known: dict[str, Array | None] = {}
         self._stored: set[str] = set()
-        self._label = ""
-        self._work = 0
 
     def inline(self, index: int, inputs: Sequence[str]) -> list[str]:
         """Translate a subgraph on the given values, and return where its outputs are."""
         subgraph = self.subgraphs[index]
-        self._spend(1 + len(subgraph.operators) + len(inputs))
+        self.spend(1 + len(subgraph.operators) + len(inputs))
         self.values.update(zip(subgraph.inputs, inputs, strict=True))
         for op in subgraph.operators:
-            # The converter joins the names of all that it fused, with the last operation first.
-            self._label = (op.outputs and op.output.name.partition(";")[0]) or op.kind
-            try:
+            with self.translating(op.kind, op.name):
                 TRANSLATORS[op.kind](self, op)
-            except (ValueError, IndexError, KeyError, TypeError, ArithmeticError) as error:
-                raise ValueError(f"{op}: {error}") from error
         return [self.raw(tensor) for tensor in subgraph.outputs]
-
-    def _spend(self, work: int) -> None:
-        self._work += work
-        if self._work > MAX_WORK or len(self.graph.nodes) > MAX_NODES:
-            raise ValueError(f"with its loops unrolled the model has over {MAX_NODES} nodes")
-
-    def add(self, op: str, *inputs: Operand, **attrs: Any) -> str:
-        return self.add_many(op, 1, *inputs, **attrs)[0]
-
-    def add_many(self, op: str, count: int, *inputs: Operand, **attrs: Any) -> tuple[str, ...]:
-        self._spend(1)
-        outputs = self.graph.add_many(op, count, *inputs, name=self._label, **attrs)
-        self._producers.update(dict.fromkeys(outputs, self.graph.nodes[-1]))
-        return outputs
-
-    def cast(self, value: str, dtype: DType) -> str:
-        return self.add("Cast", value, to=DTYPE_CODES[dtype])
-
-    def transpose(self, value: str, order: Sequence[int]) -> str:
-        if value in self.graph.constants:
-            return self.graph.constant(self.graph.constants[value].transpose(order), value)
-        return self.add("Transpose", value, perm=tuple(order))
-
-    def known(self, value: str) -> Array | None:
-        """Compute a value that depends on constants only, such as a loop's counter."""
-        if value in self.graph.constants:
-            return self.graph.constants[value]
-        if value not in self._known and (node := self._producers.get(value)):
-            self._known[value] = None
-            if all(self.known(name) is not None for name in filter(None, node.inputs)):
-                inputs = [self.known(name) for name in node.inputs]
-                with outputs_limited_to(MAX_KNOWN):
-                    results = evaluate(node, inputs)
-                self._known.update(zip(node.outputs, results, strict=False))
-        return self._known.get(value)
 
     def constant(self, tensor: Tensor, real: bool = False) -> Array:
         value = self.known(self.real(tensor) if real else self.raw(tensor))
@@ -155,7 +99,7 @@ class Builder:
         """Return sizes or positions as the int64 that ONNX wants."""
         if tensor.data is not None:
             return self.graph.constant(int64(tensor.data), tensor.name)
-        return self.cast(self.raw(tensor), np.dtype(np.int64))
+        return self.cast(self.raw(tensor), np.int64)
 
     def real(self, tensor: Tensor, order: Sequence[int] | None = None) -> str:
         """Return the numbers that a tensor stands for, with its axes in the given order."""
@@ -166,18 +110,17 @@ class Builder:
         if tensor.dtype == np.float16:
             if value in self.graph.constants:
                 return self.graph.constant(self.graph.constants[value].astype(np.float32), value)
-            return self.cast(value, np.dtype(np.float32))
+            return self.cast(value, np.float32)
         if tensor.scale is None or tensor.zero_point is None:
             return value
         if tensor.dtype.itemsize >= 4 and tensor.data is None:
             return value  # an index that has inherited a scale
         if tensor.dtype == np.int64:  # DequantizeLinear stops at 32 bits
-            return self.add("Mul", self.cast(value, np.dtype(np.float32)), tensor.scale)
-        attrs = {"axis": axis} if tensor.scale.ndim else {}
-        return self.add("DequantizeLinear", value, tensor.scale, tensor.zero_point, **attrs)
+            return self.add("Mul", self.cast(value, np.float32), tensor.scale)
+        return self.dequantize(value, tensor.scale, tensor.zero_point, axis)
 
     def channels_first(self, tensor: Tensor, rank: int = 4) -> str:
-        return self.real(tensor, (0, rank - 1, *range(1, rank - 1)))
+        return self.real(tensor, channels_first(rank))
 
     def activate(self, value: str, kind: str) -> str:
         if kind in CLIP_RANGES:
@@ -188,37 +131,32 @@ class Builder:
             raise ValueError(f"the fused activation {kind} is unsupported")
         return value
 
-    def fused_activation(self, op: Operator, value: str) -> str:
+    def fused_activation(self, op: TFLiteOp, value: str) -> str:
         kind = ACTIVATIONS[op.option("FusedActivationFunction")]
         if kind in CLIP_RANGES and op.output.scale is None and op.output.dtype.kind == "i":
             return self.add("Clip", value, *np.array(CLIP_RANGES[kind], op.output.dtype))
         return self.activate(value, kind)
 
-    def quantize(self, tensor: Tensor, value: str) -> str:
+    def encode(self, tensor: Tensor, value: str) -> str:
         """Convert real numbers to what `tensor` stores."""
         if tensor.dtype == np.float16:
             return self.cast(value, tensor.dtype)
         if tensor.scale is None or tensor.zero_point is None or tensor.dtype.itemsize >= 4:
             return value
-        attrs = {"axis": tensor.axis} if tensor.scale.ndim else {}
-        return self.add("QuantizeLinear", value, tensor.scale, tensor.zero_point, **attrs)
+        return self.quantize(value, tensor.scale, tensor.zero_point, tensor.axis)
 
     def store(self, tensor: Tensor, value: str) -> None:
         """Make `value` the stored form of a tensor; the node that just made it takes its name."""
         outputs = self.graph.nodes[-1].outputs if self.graph.nodes else ()
         if value in outputs and value not in self._stored and tensor in self.names:
-            name = self.names.pop(tensor)
-            outputs = tuple(name if old == value else old for old in outputs)
-            self.graph.nodes[-1] = node = replace(self.graph.nodes[-1], outputs=outputs)
-            self._producers.update(dict.fromkeys(outputs, node))
-            value = name
+            value = self.rename(value, self.names.pop(tensor))
         self._stored.add(value)
         self.values[tensor] = value
 
-    def finish(self, op: Operator, value: str) -> None:
+    def finish(self, op: TFLiteOp, value: str) -> None:
         """Apply an operator's fused activation to its real result, and store that."""
-        self.store(op.output, self.quantize(op.output, self.fused_activation(op, value)))
+        self.store(op.output, self.encode(op.output, self.fused_activation(op, value)))
 
-    def finish_channels_first(self, op: Operator, value: str, rank: int = 4) -> None:
-        value = self.quantize(op.output, self.fused_activation(op, value))
-        self.store(op.output, self.transpose(value, (0, *range(2, rank), 1)))
+    def finish_channels_first(self, op: TFLiteOp, value: str, rank: int = 4) -> None:
+        value = self.encode(op.output, self.fused_activation(op, value))
+        self.store(op.output, self.transpose(value, channels_last(rank)))

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from qnn.arrays import int64
-from qnn.formats.tflite_import.builder import Builder, translates
-from qnn.formats.tflite_import.schema import Operator, Tensor, tflite
+from qnn.formats.tflite_import.builder import TFLiteBuilder, translates
+from qnn.formats.tflite_import.schema import Tensor, TFLiteOp, tflite
 
 POOLS = {"MAX_POOL_2D": "MaxPool", "AVERAGE_POOL_2D": "AveragePool", "L2_POOL_2D": "AveragePool"}
 
 
-def weights_of(op: Operator, index: int) -> Tensor:
+def weights_of(op: TFLiteOp, index: int) -> Tensor:
     """Return weights. The first hybrid converters labelled their int8 bytes as uint8."""
     weights = op[index]
     if op[0].dtype.kind != "f" or weights.type != "UINT8" or weights.data is None:
@@ -25,7 +25,7 @@ def weights_of(op: Operator, index: int) -> Tensor:
     return replace(weights, type="INT8", data=data, zero_point=zero_point)
 
 
-def _bias(b: Builder, bias: Tensor | None, x: Tensor, weights: Tensor) -> list[str]:
+def _bias(b: TFLiteBuilder, bias: Tensor | None, x: Tensor, weights: Tensor) -> list[str]:
     """LiteRT adds an integer bias to the accumulator, whatever scale the file gives it."""
     if bias is None or 0 in bias.shape:
         return []
@@ -36,14 +36,14 @@ def _bias(b: Builder, bias: Tensor | None, x: Tensor, weights: Tensor) -> list[s
     return [b.real(bias)]
 
 
-def _per_axis(op: Operator, field: str, axes: Sequence[str]) -> tuple[int, ...]:
+def _per_axis(op: TFLiteOp, field: str, axes: Sequence[str]) -> tuple[int, ...]:
     values = tuple(op.option(field.format(axis)) for axis in axes)
     if min(values) < 1:
         raise ValueError(f"its {field.format('')} is {values}; each must be at least 1")
     return values
 
 
-def _padding(op: Operator, strides: tuple[int, ...], spans: tuple[int, ...]) -> dict[str, Any]:
+def _padding(op: TFLiteOp, strides: tuple[int, ...], spans: tuple[int, ...]) -> dict[str, Any]:
     if op.option("Padding") == tflite.Padding.VALID or max(spans) == 1:
         return {}
     if max(strides) > 1:  # only then does the amount depend on the input's size
@@ -52,7 +52,7 @@ def _padding(op: Operator, strides: tuple[int, ...], spans: tuple[int, ...]) -> 
 
 
 @translates("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D")
-def convolution(b: Builder, op: Operator) -> None:
+def convolution(b: TFLiteBuilder, op: TFLiteOp) -> None:
     x, weights = op[0], weights_of(op, 1)
     axes, order = {
         "CONV_2D": ("HW", (0, 3, 1, 2)),
@@ -82,7 +82,7 @@ def convolution(b: Builder, op: Operator) -> None:
 
 
 @translates("TRANSPOSE_CONV", "Convolution2DTransposeBias")
-def transposed_convolution(b: Builder, op: Operator) -> None:
+def transposed_convolution(b: TFLiteBuilder, op: TFLiteOp) -> None:
     weights = op[1]
     if op.kind == "TRANSPOSE_CONV":
         x, bias, target = op[2], op.optional(3), b.known(b.raw(op[0]))
@@ -113,14 +113,16 @@ def transposed_convolution(b: Builder, op: Operator) -> None:
     b.finish_channels_first(op, y)
 
 
-def _linear(b: Builder, op: Operator, x: str, weights: Tensor, order: tuple[int, int]) -> None:
+def _linear(
+    b: TFLiteBuilder, op: TFLiteOp, x: str, weights: Tensor, order: tuple[int, int]
+) -> None:
     hybrid = op[0].dtype == np.float32 and weights.dtype == np.int8 and weights.data is not None
     inputs = x, b.real(weights, order), *_bias(b, op.optional(2), op[0], weights)
     b.finish(op, b.add("DynamicLinear" if hybrid else "Linear", *inputs))
 
 
 @translates("FULLY_CONNECTED")
-def fully_connected(b: Builder, op: Operator) -> None:
+def fully_connected(b: TFLiteBuilder, op: TFLiteOp) -> None:
     x, weights = op[0], weights_of(op, 1)
     if op.option("WeightsFormat"):
         raise ValueError("its weights are shuffled; qnn reads the default format")
@@ -130,7 +132,7 @@ def fully_connected(b: Builder, op: Operator) -> None:
 
 
 @translates("BATCH_MATMUL")
-def batch_matmul(b: Builder, op: Operator) -> None:
+def batch_matmul(b: TFLiteBuilder, op: TFLiteOp) -> None:
     def operand(tensor: Tensor, adjoint: bool) -> str:
         last = tensor.rank - 1
         return b.real(tensor, (*range(last - 1), last, last - 1) if adjoint else None)
@@ -143,7 +145,7 @@ def batch_matmul(b: Builder, op: Operator) -> None:
 
 
 @translates(*POOLS)
-def pool(b: Builder, op: Operator) -> None:
+def pool(b: TFLiteBuilder, op: TFLiteOp) -> None:
     kernel = _per_axis(op, "Filter{}", ("Height", "Width"))
     strides = _per_axis(op, "Stride{}", "HW")
     x = b.channels_first(op[0])
@@ -155,7 +157,7 @@ def pool(b: Builder, op: Operator) -> None:
 
 
 @translates("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
-def resize(b: Builder, op: Operator) -> None:
+def resize(b: TFLiteBuilder, op: TFLiteOp) -> None:
     transformation, rounding = "asymmetric", "floor"
     if op.option("AlignCorners") and op.option("HalfPixelCenters"):
         raise ValueError("it has both align_corners and half_pixel_centers; one at most may be set")
@@ -175,7 +177,7 @@ def resize(b: Builder, op: Operator) -> None:
 
 
 @translates("LOCAL_RESPONSE_NORMALIZATION")
-def local_response_normalization(b: Builder, op: Operator) -> None:
+def local_response_normalization(b: TFLiteBuilder, op: TFLiteOp) -> None:
     size = 2 * op.option("Radius") + 1
     alpha, beta, bias = op.option("Alpha") * size, op.option("Beta"), op.option("Bias")
     y = b.add("LRN", b.channels_first(op[0]), size=size, alpha=alpha, beta=beta, bias=bias)

@@ -5,8 +5,8 @@ from functools import reduce
 import numpy as np
 
 from qnn.arrays import int64
-from qnn.formats.tflite_import.builder import CLIP_RANGES, Builder, translates
-from qnn.formats.tflite_import.schema import Operator, flexbuffers
+from qnn.formats.tflite_import.builder import CLIP_RANGES, TFLiteBuilder, translates
+from qnn.formats.tflite_import.schema import TFLiteOp, flexbuffers
 
 # Operators that ONNX has under another name, and those that it spells alike.
 DIRECT = {
@@ -38,7 +38,7 @@ REDUCTIONS = {
 
 
 @translates(*ELEMENTWISE)
-def elementwise(b: Builder, op: Operator) -> None:
+def elementwise(b: TFLiteBuilder, op: TFLiteOp) -> None:
     integers = op[0].dtype.kind in "iu" and op[0].scale is None
     match op.kind, [b.real(tensor) for tensor in op.inputs]:
         case kind, operands if kind in DIRECT:
@@ -74,7 +74,7 @@ def elementwise(b: Builder, op: Operator) -> None:
 
 
 @translates("SELECT")
-def select(b: Builder, op: Operator) -> None:
+def select(b: TFLiteBuilder, op: TFLiteOp) -> None:
     condition = b.raw(op[0])
     if op[0].rank == 1 < op[1].rank:  # it selects whole rows
         condition = b.add("Unsqueeze", condition, int64(range(1, op[1].rank)))
@@ -82,26 +82,26 @@ def select(b: Builder, op: Operator) -> None:
 
 
 @translates("QUANTIZE", "DEQUANTIZE")
-def convert(b: Builder, op: Operator) -> None:
+def convert(b: TFLiteBuilder, op: TFLiteOp) -> None:
     if op[0].data is not None and op[0].scale is not None and op.output.dtype == np.float32:
         b.dequantized[op.output] = op[0]  # lets a layer transpose the integers themselves
     y = op.output
     if y.dtype == np.int32 and y.scale is not None and y.zero_point is not None:
         # Everywhere else an int32 tensor is an index, whatever scale it has inherited.
-        return b.store(y, b.add("QuantizeLinear", b.real(op[0]), y.scale, y.zero_point))
+        return b.store(y, b.quantize(b.real(op[0]), y.scale, y.zero_point))
     if op[0].dtype == np.int32 and op[0].scale is not None and op[0].zero_point is not None:
-        real = b.add("DequantizeLinear", b.raw(op[0]), op[0].scale, op[0].zero_point)
+        real = b.dequantize(b.raw(op[0]), op[0].scale, op[0].zero_point)
         return b.finish(op, real)
     return b.finish(op, b.real(op[0]))
 
 
 @translates("CAST")
-def cast(b: Builder, op: Operator) -> None:
+def cast(b: TFLiteBuilder, op: TFLiteOp) -> None:
     b.store(op.output, b.cast(b.raw(op[0]), op.output.dtype))
 
 
 @translates("SOFTMAX", "LOG_SOFTMAX")
-def softmax(b: Builder, op: Operator) -> None:
+def softmax(b: TFLiteBuilder, op: TFLiteOp) -> None:
     x = b.real(op[0])
     if op.kind == "SOFTMAX" and op.option("Beta") != 1:
         x = b.add("Mul", x, np.float32(op.option("Beta")))
@@ -109,14 +109,14 @@ def softmax(b: Builder, op: Operator) -> None:
 
 
 @translates("L2_NORMALIZATION")
-def l2_normalization(b: Builder, op: Operator) -> None:
+def l2_normalization(b: TFLiteBuilder, op: TFLiteOp) -> None:
     x = b.real(op[0])
     norm = b.add("Max", b.add("ReduceL2", x, int64([-1])), np.float32(1e-6))  # LiteRT's epsilon
     b.finish(op, b.add("Div", x, norm))
 
 
 @translates(*REDUCTIONS)
-def reduction(b: Builder, op: Operator) -> None:
+def reduction(b: TFLiteBuilder, op: TFLiteOp) -> None:
     axes = b.constant(op[1]).ravel().tolist()
     axes = sorted({axis % op[0].rank if op[0].rank else axis for axis in axes})
     y = b.real(op[0])
@@ -125,19 +125,19 @@ def reduction(b: Builder, op: Operator) -> None:
     b.finish(op, y)
 
 
-def _store_indices(b: Builder, op: Operator, index: int, indices: str) -> None:
+def _store_indices(b: TFLiteBuilder, op: TFLiteOp, index: int, indices: str) -> None:
     tensor = op.outputs[index]
     b.store(tensor, indices if tensor.dtype == np.int64 else b.cast(indices, tensor.dtype))
 
 
 @translates("ARG_MAX", "ARG_MIN")
-def arg_extreme(b: Builder, op: Operator) -> None:
+def arg_extreme(b: TFLiteBuilder, op: TFLiteOp) -> None:
     name = "ArgMax" if op.kind == "ARG_MAX" else "ArgMin"
     _store_indices(b, op, 0, b.add(name, b.real(op[0]), axis=b.constant(op[1]).item(), keepdims=0))
 
 
 @translates("TOPK_V2")
-def top_k(b: Builder, op: Operator) -> None:
+def top_k(b: TFLiteBuilder, op: TFLiteOp) -> None:
     count = b.add("Reshape", b.indices(op[1]), int64([1]))
     values, indices = b.add_many("TopK", 2, b.raw(op[0]), count)
     b.store(op.output, values)
@@ -145,18 +145,18 @@ def top_k(b: Builder, op: Operator) -> None:
 
 
 @translates("WHERE")
-def where(b: Builder, op: Operator) -> None:
+def where(b: TFLiteBuilder, op: TFLiteOp) -> None:
     _store_indices(b, op, 0, b.transpose(b.add("NonZero", b.raw(op[0])), (1, 0)))
 
 
 @translates("CUMSUM")
-def cumulative_sum(b: Builder, op: Operator) -> None:
+def cumulative_sum(b: TFLiteBuilder, op: TFLiteOp) -> None:
     flags = {name.lower(): int(op.option(name)) for name in ("Exclusive", "Reverse")}
     b.finish(op, b.add("CumSum", b.real(op[0]), b.indices(op[1]), **flags))
 
 
 @translates("RFFT2D")
-def rfft2d(b: Builder, op: Operator) -> None:
+def rfft2d(b: TFLiteBuilder, op: TFLiteOp) -> None:
     height, width = b.constant(op[1]).tolist()
     x = b.add("Unsqueeze", b.real(op[0]), int64([-1]))
     y = b.add("DFT", x, int64(width), int64(-2), onesided=1)
@@ -166,17 +166,17 @@ def rfft2d(b: Builder, op: Operator) -> None:
 
 
 @translates("COMPLEX_ABS")
-def complex_abs(b: Builder, op: Operator) -> None:
+def complex_abs(b: TFLiteBuilder, op: TFLiteOp) -> None:
     b.finish(op, b.add("ReduceL2", b.raw(op[0]), int64([-1]), keepdims=0))
 
 
 @translates("REAL", "IMAG")
-def complex_part(b: Builder, op: Operator) -> None:
+def complex_part(b: TFLiteBuilder, op: TFLiteOp) -> None:
     b.finish(op, b.add("Gather", b.raw(op[0]), int64(op.kind == "IMAG"), axis=-1))
 
 
 @translates("TFLite_Detection_PostProcess")
-def detection_postprocess(b: Builder, op: Operator) -> None:
+def detection_postprocess(b: TFLiteBuilder, op: TFLiteOp) -> None:
     options = flexbuffers.Loads(op.custom_options)
     results = b.add_many(
         "DetectionPostProcess",
@@ -196,7 +196,7 @@ def detection_postprocess(b: Builder, op: Operator) -> None:
 
 
 @translates("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
-def non_max_suppression(b: Builder, op: Operator) -> None:
+def non_max_suppression(b: TFLiteBuilder, op: TFLiteOp) -> None:
     if (sigma := op.optional(5)) and b.constant(sigma).any():
         raise ValueError("its soft_nms_sigma is not 0; soft suppression is unsupported")
     inputs = (b.raw(op[index]) for index in range(5))

@@ -3,8 +3,8 @@
 import numpy as np
 
 from qnn.arrays import check_shape, int64
-from qnn.formats.tflite_import.builder import Builder, translates
-from qnn.formats.tflite_import.schema import Operator, Tensor, vector
+from qnn.formats.tflite_import.builder import TFLiteBuilder, translates
+from qnn.formats.tflite_import.schema import Tensor, TFLiteOp, vector
 
 FAR = np.iinfo(np.int64).max  # Slice clamps this to the end of an axis
 
@@ -15,7 +15,7 @@ def _axis(axis: int, tensor: Tensor) -> int:
 
 
 @translates("RESHAPE")
-def reshape(b: Builder, op: Operator) -> None:
+def reshape(b: TFLiteBuilder, op: TFLiteOp) -> None:
     sizes = op.optional(1)
     if op[0] in b.batched:
         shape = b.graph.constant(int64([-1, *op.output.shape[1:]]))
@@ -31,13 +31,13 @@ def reshape(b: Builder, op: Operator) -> None:
     b.store(op.output, b.add("Reshape", b.raw(op[0]), shape, **zeros))
 
 
-def squeezed_axes(op: Operator) -> list[int]:
+def squeezed_axes(op: TFLiteOp) -> list[int]:
     ones = [axis for axis, size in enumerate(op[0].signature) if size == 1]
     return vector(op.options, "SqueezeDims").tolist() or ones
 
 
 @translates("SQUEEZE")
-def squeeze(b: Builder, op: Operator) -> None:
+def squeeze(b: TFLiteBuilder, op: TFLiteOp) -> None:
     x = b.raw(op[0])
     if None in op[0].signature and not vector(op.options, "SqueezeDims").size and not b.batched:
         x = b.add("Squeeze", x)
@@ -47,30 +47,30 @@ def squeeze(b: Builder, op: Operator) -> None:
 
 
 @translates("EXPAND_DIMS")
-def expand_dims(b: Builder, op: Operator) -> None:
+def expand_dims(b: TFLiteBuilder, op: TFLiteOp) -> None:
     axis = _axis(b.constant(op[1]).item(), op.output)
     b.store(op.output, b.add("Unsqueeze", b.raw(op[0]), int64([axis])))
 
 
 @translates("TRANSPOSE")
-def transpose(b: Builder, op: Operator) -> None:
+def transpose(b: TFLiteBuilder, op: TFLiteOp) -> None:
     order = b.constant(op[1]).tolist()
     pair = [len(order)] if op[0].dtype.kind == "c" else []
     b.store(op.output, b.transpose(b.raw(op[0]), [axis % len(order) for axis in order] + pair))
 
 
 @translates("DENSIFY")
-def densify(b: Builder, op: Operator) -> None:
+def densify(b: TFLiteBuilder, op: TFLiteOp) -> None:
     b.store(op.output, b.raw(op[0]))
 
 
 @translates("CONCATENATION")
-def concatenation(b: Builder, op: Operator) -> None:
+def concatenation(b: TFLiteBuilder, op: TFLiteOp) -> None:
     b.finish(op, b.add("Concat", *map(b.real, op.inputs), axis=op.option("Axis")))
 
 
 @translates("PACK")
-def pack(b: Builder, op: Operator) -> None:
+def pack(b: TFLiteBuilder, op: TFLiteOp) -> None:
     axis = op.option("Axis")
     parts = [b.add("Unsqueeze", b.raw(tensor), int64([axis])) for tensor in op.inputs]
     parts = [b.real(b.like(*pair)) for pair in zip(op.inputs, parts, strict=True)]
@@ -78,7 +78,7 @@ def pack(b: Builder, op: Operator) -> None:
 
 
 @translates("SPLIT", "SPLIT_V", "UNPACK")
-def split(b: Builder, op: Operator) -> None:
+def split(b: TFLiteBuilder, op: TFLiteOp) -> None:
     count = len(op.outputs)
     if op.kind == "SPLIT_V":
         axis, sizes = b.constant(op[2]).item(), int64(b.constant(op[1]))
@@ -94,7 +94,7 @@ def split(b: Builder, op: Operator) -> None:
 
 
 @translates("SLICE")
-def slice_(b: Builder, op: Operator) -> None:
+def slice_(b: TFLiteBuilder, op: TFLiteOp) -> None:
     starts, sizes = b.indices(op[1]), b.indices(op[2])
     to_the_end = b.add("Less", sizes, int64(0))
     if op[0] in b.batched:
@@ -104,7 +104,7 @@ def slice_(b: Builder, op: Operator) -> None:
 
 
 @translates("STRIDED_SLICE")
-def strided_slice(b: Builder, op: Operator) -> None:
+def strided_slice(b: TFLiteBuilder, op: TFLiteOp) -> None:
     steps = int64(b.constant(op[3]))
     open_start, open_end, ellipsis, new, shrink = (
         (op.option(f"{name}Mask") >> np.arange(steps.size)) & 1 == 1
@@ -136,14 +136,14 @@ def strided_slice(b: Builder, op: Operator) -> None:
 
 
 @translates("REVERSE_V2")
-def reverse(b: Builder, op: Operator) -> None:
+def reverse(b: TFLiteBuilder, op: TFLiteOp) -> None:
     axes = int64(b.constant(op[1])).ravel()
     starts, ends, steps = (np.full_like(axes, value) for value in (-1, -FAR, -1))
     b.store(op.output, b.add("Slice", b.raw(op[0]), starts, ends, axes, steps))
 
 
 @translates("REVERSE_SEQUENCE")
-def reverse_sequence(b: Builder, op: Operator) -> None:
+def reverse_sequence(b: TFLiteBuilder, op: TFLiteOp) -> None:
     leading = op.option("BatchDim"), op.option("SeqDim")  # ONNX wants these two axes first
     order = (*leading, *(axis for axis in range(op[0].rank) if axis not in leading))
     x = b.transpose(b.raw(op[0]), order)
@@ -152,7 +152,7 @@ def reverse_sequence(b: Builder, op: Operator) -> None:
 
 
 @translates("PAD", "PADV2", "MIRROR_PAD")
-def pad(b: Builder, op: Operator) -> None:
+def pad(b: TFLiteBuilder, op: TFLiteOp) -> None:
     if op.kind == "MIRROR_PAD" and op.option("Mode"):
         return _pad_symmetrically(b, op)
     # Padding an image channels first puts it next to the convolution that will absorb it.
@@ -168,7 +168,7 @@ def pad(b: Builder, op: Operator) -> None:
     return b.finish_channels_first(op, y) if image else b.finish(op, y)
 
 
-def _pad_symmetrically(b: Builder, op: Operator) -> None:
+def _pad_symmetrically(b: TFLiteBuilder, op: TFLiteOp) -> None:
     """Mirror with the edge repeated, a mode that ONNX lacks."""
     x = b.raw(op[0])
     for axis, (before, after) in enumerate(b.constant(op[1]).tolist()):
@@ -181,26 +181,26 @@ def _pad_symmetrically(b: Builder, op: Operator) -> None:
 
 
 @translates("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")
-def move_blocks(b: Builder, op: Operator) -> None:
+def move_blocks(b: TFLiteBuilder, op: TFLiteOp) -> None:
     name = "DepthToSpace" if op.kind == "DEPTH_TO_SPACE" else "SpaceToDepth"
     y = b.add(name, b.transpose(b.raw(op[0]), (0, 3, 1, 2)), blocksize=op.option("BlockSize"))
     b.store(op.output, b.transpose(y, (0, 2, 3, 1)))
 
 
 @translates("SPACE_TO_BATCH_ND")
-def space_to_batch(b: Builder, op: Operator) -> None:
+def space_to_batch(b: TFLiteBuilder, op: TFLiteOp) -> None:
     blocks, pads = b.constant(op[1]).tolist(), int64(b.constant(op[2]))
     count, channels = len(blocks), op[0].size(-1)
     padded = b.add("Pad", b.real(op[0]), pads.T.ravel(), "", int64(range(1, count + 1)))
     sizes = [(op[0].size(1 + i) + int(pads[i].sum())) // blocks[i] for i in range(count)]
     tiles = [size for pair in zip(sizes, blocks, strict=True) for size in pair]
-    y = b.add("Reshape", b.quantize(op.output, padded), int64([-1, *tiles, channels]))
+    y = b.add("Reshape", b.encode(op.output, padded), int64([-1, *tiles, channels]))
     y = b.transpose(y, (*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count + 2, 2)))
     b.store(op.output, b.add("Reshape", y, int64([-1, *sizes, channels])))
 
 
 @translates("BATCH_TO_SPACE_ND")
-def batch_to_space(b: Builder, op: Operator) -> None:
+def batch_to_space(b: TFLiteBuilder, op: TFLiteOp) -> None:
     blocks, crops = int64(b.constant(op[1])), int64(b.constant(op[2]))
     count, channels = len(blocks), op[0].size(-1)
     sizes = int64([op[0].size(1 + axis) for axis in range(count)])
@@ -213,7 +213,7 @@ def batch_to_space(b: Builder, op: Operator) -> None:
 
 
 @translates("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP")
-def gather(b: Builder, op: Operator) -> None:
+def gather(b: TFLiteBuilder, op: TFLiteOp) -> None:
     table, positions = (op[1], op[0]) if op.kind == "EMBEDDING_LOOKUP" else (op[0], op[1])
     per_axis = table.scale is not None and table.scale.ndim > 0
     x, indices = b.real(table) if per_axis else b.raw(table), b.indices(positions)
@@ -233,13 +233,13 @@ def gather(b: Builder, op: Operator) -> None:
 
 
 @translates("SCATTER_ND")
-def scatter(b: Builder, op: Operator) -> None:
+def scatter(b: TFLiteBuilder, op: TFLiteOp) -> None:
     zeros = b.add("Expand", np.zeros((), op.output.dtype), b.indices(op[2]))
     b.store(op.output, b.add("ScatterND", zeros, b.indices(op[0]), b.raw(op[1]), reduction="add"))
 
 
 @translates("DYNAMIC_UPDATE_SLICE")
-def update_slice(b: Builder, op: Operator) -> None:
+def update_slice(b: TFLiteBuilder, op: TFLiteOp) -> None:
     x, update = b.raw(op[0]), b.raw(op[1])
     shape = b.add("Shape", update)
     room = b.add("Sub", b.add("Shape", x), shape)
@@ -250,7 +250,7 @@ def update_slice(b: Builder, op: Operator) -> None:
 
 
 @translates("ONE_HOT")
-def one_hot(b: Builder, op: Operator) -> None:
+def one_hot(b: TFLiteBuilder, op: TFLiteOp) -> None:
     """ONNX's OneHot wraps a negative index around, where TFLite's selects nothing."""
     axis = op.option("Axis") % (op[0].rank + 1)
     shape = check_shape([b.constant(op[1]).item(), *[1] * (op[0].rank - axis)], "its depth")
@@ -260,28 +260,28 @@ def one_hot(b: Builder, op: Operator) -> None:
 
 
 @translates("TILE", "BROADCAST_TO")
-def repeat(b: Builder, op: Operator) -> None:
+def repeat(b: TFLiteBuilder, op: TFLiteOp) -> None:
     name = "Tile" if op.kind == "TILE" else "Expand"
     b.store(op.output, b.add(name, b.raw(op[0]), b.indices(op[1])))
 
 
 @translates("FILL")
-def fill(b: Builder, op: Operator) -> None:
+def fill(b: TFLiteBuilder, op: TFLiteOp) -> None:
     b.store(op.output, b.add("Expand", b.raw(op[1]), b.indices(op[0])))
 
 
 @translates("ZEROS_LIKE")
-def zeros_like(b: Builder, op: Operator) -> None:
+def zeros_like(b: TFLiteBuilder, op: TFLiteOp) -> None:
     b.store(op.output, b.add("Expand", np.zeros((), op[0].dtype), b.add("Shape", b.raw(op[0]))))
 
 
 @translates("RANGE")
-def range_(b: Builder, op: Operator) -> None:
+def range_(b: TFLiteBuilder, op: TFLiteOp) -> None:
     b.store(op.output, b.add("Range", b.raw(op[0]), b.raw(op[1]), b.raw(op[2])))
 
 
 @translates("SHAPE", "RANK", "BROADCAST_ARGS")
-def measure(b: Builder, op: Operator) -> None:
+def measure(b: TFLiteBuilder, op: TFLiteOp) -> None:
     if op.kind == "BROADCAST_ARGS":
         x = b.add("Expand", b.add("Expand", np.False_, b.indices(op[0])), b.indices(op[1]))
     else:

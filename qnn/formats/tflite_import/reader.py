@@ -3,16 +3,15 @@
 import os
 import struct
 import warnings
-from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from qnn.errors import ModelError, unsupported_operators
+from qnn.errors import ModelError
 from qnn.formats.tflite_import import audio, layers, maths, movement  # noqa: F401 (they register)
 from qnn.formats.tflite_import.batch import batched_tensors
-from qnn.formats.tflite_import.builder import TRANSLATORS, Builder, describe
+from qnn.formats.tflite_import.builder import TRANSLATORS, TFLiteBuilder, describe
 from qnn.formats.tflite_import.recurrent import is_streaming
-from qnn.formats.tflite_import.schema import Operator, Subgraph, Tensor, parse
+from qnn.formats.tflite_import.schema import Subgraph, Tensor, TFLiteOp, parse
 from qnn.graph.ir import Graph
 from qnn.graph.validate import validate
 
@@ -36,13 +35,13 @@ def read_tflite(path: str | os.PathLike[str], *, carry_state: bool = False) -> G
     except DAMAGE as error:
         raise ModelError(f"{path} is truncated or damaged: {error}") from error
     operators = [op for subgraph in subgraphs for op in subgraph.operators]
-    _refuse_unsupported(operators)
+    TRANSLATORS.refuse_others((_full_kind(op), op.name) for op in operators)
     try:
         graph = _translate(subgraphs, carry_state)
         validate(graph)
         streams = any(map(is_streaming, operators))
     except DAMAGE as error:
-        raise ModelError(f"cannot import {path}: {error}") from error
+        raise ModelError(f"{path}: {error}") from error
     if streams and not carry_state:
         warnings.warn(
             f"{path} keeps state between calls in LiteRT, but in qnn each call starts afresh. To "
@@ -52,23 +51,16 @@ def read_tflite(path: str | os.PathLike[str], *, carry_state: bool = False) -> G
     return graph
 
 
-def _refuse_unsupported(operators: list[Operator]) -> None:
-    nodes = defaultdict(list)
-    for op in operators:
-        name = op.output.name if op.outputs else ""
-        if op.kind not in TRANSLATORS:
-            nodes[op.kind].append(name)
-        elif op.kind not in TAKE_COMPLEX and any("COMPLEX" in x.type for x in op.inputs):
-            nodes[f"{op.kind} of complex numbers"].append(name)
-    if nodes:
-        raise unsupported_operators(nodes)
+def _full_kind(op: TFLiteOp) -> str:
+    is_complex = op.kind not in TAKE_COMPLEX and any("COMPLEX" in x.type for x in op.inputs)
+    return f"{op.kind} of complex numbers" if is_complex else op.kind
 
 
 def _translate(subgraphs: list[Subgraph], carry_state: bool) -> Graph:
     main = subgraphs[0]
     if not main.outputs:
         raise ValueError("it has no output")
-    b = Builder(subgraphs, batched_tensors(main), carry_state)
+    b = TFLiteBuilder(subgraphs, batched_tensors(main), carry_state)
     graph, names = b.graph, dict(b.names)
 
     def shape(tensor: Tensor) -> tuple[int | None, ...]:

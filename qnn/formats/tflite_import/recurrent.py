@@ -3,9 +3,9 @@
 import numpy as np
 
 from qnn.arrays import Array, int64
-from qnn.formats.tflite_import.builder import Builder, translates
+from qnn.formats.tflite_import.builder import TFLiteBuilder, translates
 from qnn.formats.tflite_import.layers import weights_of
-from qnn.formats.tflite_import.schema import ACTIVATIONS, Operator
+from qnn.formats.tflite_import.schema import ACTIVATIONS, TFLiteOp
 from qnn.graph.ir import Operand
 
 STREAMING = {"LSTM", "RNN", "SVDF", "READ_VARIABLE"}
@@ -13,28 +13,28 @@ INTEGER_GATE_LIMIT = 8.0  # LiteRT sums a gate in int16 with 12 fractional bits
 RNN_ACTIVATIONS = {"NONE": "Affine", "RELU": "Relu", "TANH": "Tanh"}
 
 
-def is_streaming(op: Operator) -> bool:
+def is_streaming(op: TFLiteOp) -> bool:
     """Whether a call does one step of a stream, as opposed to a whole sequence."""
     if op.kind.startswith("UNIDIRECTIONAL_SEQUENCE"):
         return op[0].signature[0 if op.option("TimeMajor") else 1] == 1
     return op.kind in STREAMING
 
 
-def _time_major(b: Builder, op: Operator) -> str:
+def _time_major(b: TFLiteBuilder, op: TFLiteOp) -> str:
     if op.kind in STREAMING:
         return b.add("Unsqueeze", b.real(op[0]), int64([0]))
     return b.real(op[0], None if op.option("TimeMajor") else (1, 0, 2))
 
 
-def _store_sequence(b: Builder, op: Operator, y: str) -> None:
+def _store_sequence(b: TFLiteBuilder, op: TFLiteOp, y: str) -> None:
     if op.kind in STREAMING:
         y = b.add("Squeeze", y, int64([0]))
     elif not op.option("TimeMajor"):
         y = b.transpose(y, (1, 0, 2))
-    b.store(op.output, b.quantize(op.output, y))
+    b.store(op.output, b.encode(op.output, y))
 
 
-def _stacked(b: Builder, op: Operator, indices: range) -> Operand:
+def _stacked(b: TFLiteBuilder, op: TFLiteOp, indices: range) -> Operand:
     """Join the float weights that an LSTM has, of those at the given inputs."""
     parts = [b.constant(weights_of(op, i), real=True) for i in indices if op.optional(i)]
     parts = [part for part in parts if part.size]
@@ -42,7 +42,7 @@ def _stacked(b: Builder, op: Operator, indices: range) -> Operand:
 
 
 @translates("UNIDIRECTIONAL_SEQUENCE_LSTM", "LSTM")
-def lstm(b: Builder, op: Operator) -> None:
+def lstm(b: TFLiteBuilder, op: TFLiteOp) -> None:
     activation = ACTIVATIONS[op.option("FusedActivationFunction")]
     if op.option("KernelType") or op.option("DiagonalRecurrentTensors"):
         raise ValueError("it uses the basic kernel or diagonal weights; qnn runs the full LSTM")
@@ -67,12 +67,12 @@ def lstm(b: Builder, op: Operator) -> None:
         **rounding,
     )
     for tensor, value in zip((hidden, cell), states, strict=True):
-        b.store(tensor, b.quantize(tensor, value))
+        b.store(tensor, b.encode(tensor, value))
     _store_sequence(b, op, y)
 
 
 @translates("UNIDIRECTIONAL_SEQUENCE_RNN", "RNN")
-def rnn(b: Builder, op: Operator) -> None:
+def rnn(b: TFLiteBuilder, op: TFLiteOp) -> None:
     activation = ACTIVATIONS[op.option("FusedActivationFunction")]
     if activation not in RNN_ACTIVATIONS:
         raise ValueError(f"its activation is {activation}; qnn runs {', '.join(RNN_ACTIVATIONS)}")
@@ -93,7 +93,7 @@ def rnn(b: Builder, op: Operator) -> None:
 
 
 @translates("SVDF")
-def svdf(b: Builder, op: Operator) -> None:
+def svdf(b: TFLiteBuilder, op: TFLiteOp) -> None:
     """Filter the features, remember the last few results, and filter those over time."""
     state, (filters, memory), rank = op[4], op[2].shape, op.option("Rank")
     feature_weights, time_weights = (b.constant(weights_of(op, i), real=True) for i in (1, 2))
@@ -101,7 +101,7 @@ def svdf(b: Builder, op: Operator) -> None:
     history = b.add("Reshape", b.real(state), int64([-1, filters, memory]))
     history = b.add("Slice", history, int64([1]), int64([memory]), int64([2]))
     history = b.add("Reshape", b.add("Concat", history, newest, axis=2), int64([0, -1]))
-    b.store(state, b.quantize(state, history))
+    b.store(state, b.encode(state, history))
     products = b.add("Mul", b.real(state), time_weights.ravel())
     units = b.add("Reshape", products, int64([-1, filters // rank, rank * memory]))
     y = b.add("ReduceSum", units, int64([2]), keepdims=0)
@@ -110,21 +110,21 @@ def svdf(b: Builder, op: Operator) -> None:
     if op.output.scale is None:
         b.finish(op, y)
     else:  # LiteRT's integer kernel leaves the activation to the output's range
-        b.store(op.output, b.quantize(op.output, y))
+        b.store(op.output, b.encode(op.output, y))
 
 
 @translates("VAR_HANDLE")
-def variable_handle(b: Builder, op: Operator) -> None:
+def variable_handle(b: TFLiteBuilder, op: TFLiteOp) -> None:
     b.values[op.output] = f"variable {op.option('Container')}/{op.option('SharedName')}"
 
 
 @translates("ASSIGN_VARIABLE")
-def assign_variable(b: Builder, op: Operator) -> None:
+def assign_variable(b: TFLiteBuilder, op: TFLiteOp) -> None:
     b.variables[b.raw(op[0])] = b.raw(op[1])
 
 
 @translates("READ_VARIABLE")
-def read_variable(b: Builder, op: Operator) -> None:
+def read_variable(b: TFLiteBuilder, op: TFLiteOp) -> None:
     handle = b.raw(op[0])
     if handle not in b.variables:
         b.variables[handle] = b.initial_state(handle, op.output)
@@ -132,7 +132,7 @@ def read_variable(b: Builder, op: Operator) -> None:
 
 
 @translates("CALL_ONCE")
-def initialize_variables(b: Builder, op: Operator) -> None:
+def initialize_variables(b: TFLiteBuilder, op: TFLiteOp) -> None:
     b.inline(op.option("InitSubgraphIndex"), [])
     if b.carry_state:  # the caller supplies the first values too
         b.variables.clear()
@@ -145,7 +145,7 @@ def _decide(condition: Array | None) -> bool:
 
 
 @translates("WHILE", "IF", "STABLEHLO_COMPOSITE")
-def control_flow(b: Builder, op: Operator) -> None:
+def control_flow(b: TFLiteBuilder, op: TFLiteOp) -> None:
     values = [b.raw(tensor) for tensor in op.inputs]
     if op.kind == "WHILE":
         while _decide(b.known(b.inline(op.option("CondSubgraphIndex"), values)[0])):

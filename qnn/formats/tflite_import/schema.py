@@ -69,7 +69,7 @@ class Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Operator:
+class TFLiteOp:
     kind: str
     operands: tuple[Tensor | None, ...]
     outputs: tuple[Tensor, ...]
@@ -97,8 +97,10 @@ class Operator:
         """Return a field of the options table; like LiteRT, 0 where there is no such table."""
         return getattr(self.options, field, int)()
 
-    def __str__(self) -> str:
-        return f"{self.kind} node {self.output.name!r}" if self.outputs else f"{self.kind} node"
+    @property
+    def name(self) -> str:
+        # The converter joins the names of all that it fused, with the last operation first.
+        return self.output.name.partition(";")[0] if self.outputs else ""
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class Subgraph:
     inputs: list[Tensor]
     outputs: list[Tensor]
     tensors: list[Tensor]
-    operators: list[Operator]
+    operators: list[TFLiteOp]
 
 
 def parse(contents: bytes) -> list[Subgraph]:
@@ -174,9 +176,9 @@ def _buffer(buffer: Any, contents: bytes) -> Array:
     return vector(buffer, "Data")
 
 
-def _operator(table: Any, kinds: list[str], tensors: list[Tensor]) -> Operator:
+def _operator(table: Any, kinds: list[str], tensors: list[Tensor]) -> TFLiteOp:
     options = _union(OPTIONS.get(table.BuiltinOptionsType(), ""), table.BuiltinOptions())
-    return Operator(
+    return TFLiteOp(
         kinds[table.OpcodeIndex()],
         tuple(tensors[index] if index >= 0 else None for index in _indices(table, "Inputs", -1)),
         tuple(tensors[index] for index in _indices(table, "Outputs")),

@@ -40,12 +40,12 @@ def one_node(op, x, *constants, opset=21, domain="", outputs=("y",), **attrs):
     return make_model([node], {"x": x}, values, filter(None, outputs), opset), {"x": x}
 
 
-def run_onnxruntime(model, feeds, level=LEVELS.ORT_DISABLE_ALL):
+def run_onnxruntime(model, feeds, level=LEVELS.ORT_DISABLE_ALL, precise=True):
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     options.graph_optimization_level = level
     # Without VNNI, products of uint8 and int8 saturate unless this makes the weights uint8.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    options.add_session_config_entry("session.x64quantprecision", str(int(precise)))
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     session = ort.InferenceSession(source, options, ["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]

@@ -35,12 +35,12 @@ Rewrite = list[Node] | None
 def simplify(graph: Graph) -> Graph:
     """Return an equivalent graph with the same inputs and outputs; `graph` must be valid."""
     budget = _SPARE + 2 * sum(value.size for value in graph.constants.values())
-    graph = _prune(graph)
+    graph = prune(graph)
     for _ in range(_MAX_ROUNDS):
         rewriter = _Rewriter(graph, budget)
         if not rewriter.run():
             break
-        graph, budget = _prune(rewriter.graph), rewriter.budget
+        graph, budget = prune(rewriter.graph), rewriter.budget
     return graph
 
 
@@ -51,7 +51,7 @@ def _renamed(node: Node, names: dict[str, str]) -> Node:
     return replace(node, inputs=inputs, outputs=tuple(names.get(n, n) for n in node.outputs))
 
 
-def _prune(graph: Graph) -> Graph:
+def prune(graph: Graph) -> Graph:
     """Drop what no output needs, and an Identity whose only job is to name an output."""
     outputs = {info.name for info in graph.outputs}
     fixed = {*outputs, *graph.constants, *(info.name for info in graph.inputs)}
@@ -90,7 +90,7 @@ def _axis_after(node: Node, before: Shape, after: Shape, axis: int) -> int | Non
 class _Rewriter:
     """One round: copies the nodes in order into `graph`, rewriting each by what came before it.
 
-    A rule never changes an earlier node. It adds a changed copy, and `_prune` drops the original.
+    A rule never changes an earlier node. It adds a changed copy, and `prune` drops the original.
     """
 
     def __init__(self, source: Graph, budget: int) -> None:

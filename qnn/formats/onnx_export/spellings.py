@@ -1,0 +1,165 @@
+"""Spell in ONNX's operators what a Graph holds in a form of its own.
+
+Of several valid forms, the one is chosen that ONNX Runtime's optimizer computes rightly.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from string import ascii_lowercase
+
+import numpy as np
+
+from qnn.graph.ir import Graph, Node
+from qnn.graph.numpy_ops import evaluate
+from qnn.graph.numpy_ops.dtypes import DTYPE_CODES, DTYPES
+from qnn.graph.ranks import Ranks
+
+_FLOAT32, _FLOAT64 = (DTYPE_CODES[np.dtype(kind)] for kind in (np.float32, np.float64))
+
+
+def standard(source: Graph) -> Graph:
+    graph = replace(source, nodes=[], constants=dict(source.constants), names=set(source.names))
+    ranks = Ranks(source)
+    for node in source.nodes:
+        if node.op in _SPELLINGS:
+            _SPELLINGS[node.op](graph, node, ranks.of(node.inputs[0]))
+        else:
+            graph.nodes.append(node)
+    return graph
+
+
+def _transposed(graph: Graph, weight: str) -> str:
+    """Transpose a matrix; if it is quantized, its integers, so that it stays a product's weight."""
+    source = next((node for node in reversed(graph.nodes) if weight in node.outputs), None)
+    if weight in graph.constants:
+        return graph.constant(graph.constants[weight].T, weight)
+    if (
+        source is None
+        or source.op != "DequantizeLinear"
+        or not graph.constants.keys() >= set(filter(None, source.inputs))
+    ):
+        return graph.add("Transpose", weight, perm=(1, 0))
+    parts = (name and graph.constants[name].T for name in source.inputs)
+    attrs = {**source.attrs, "axis": 1 - source.attrs.get("axis", 1) % 2}
+    return graph.add(source.op, *parts, name=weight, **attrs)
+
+
+def _linear(graph: Graph, node: Node, rank: int | None) -> None:
+    x, weight, bias = (node.input(index) for index in range(3))
+    if rank == 2:
+        graph.add("Gemm", *filter(None, node.inputs), name=node.name, output=node.output, transB=1)
+        return
+    weight = _transposed(graph, weight)
+    product = graph.add("MatMul", x, weight, name=node.name, output="" if bias else node.output)
+    if bias:
+        graph.add("Add", product, bias, output=node.output)
+
+
+def _swish(graph: Graph, node: Node, rank: int | None) -> None:
+    (x,) = node.inputs
+    graph.add("Mul", x, graph.add("Sigmoid", x), name=node.name, output=node.output)
+
+
+def _constant_of_shape(graph: Graph, node: Node, rank: int | None) -> None:
+    """ONNX has the value as an attribute, and a Graph as an input."""
+    value = graph.constants[node.inputs[1]] if node.input(1) else np.zeros((), np.float32)
+    graph.add("Expand", value.reshape(()), node.inputs[0], name=node.name, output=node.output)
+
+
+def _resize(graph: Graph, node: Node, rank: int | None) -> None:
+    """Give a size for every axis: ONNX Runtime cannot optimize a Resize with `sizes` for some."""
+    attrs, x = dict(node.attrs), node.inputs[0]
+    stretches = attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    if "axes" in attrs and node.input(3) and not node.input(1) and stretches:
+        axes = np.array(attrs.pop("axes"), np.int64)
+        sizes = graph.add("ScatterElements", graph.add("Shape", x), axes, node.inputs[3])
+        node = replace(node, inputs=(x, "", "", sizes), attrs=attrs)
+    graph.nodes.append(node)
+
+
+def _adaptive_average_pool(graph: Graph, node: Node, rank: int | None) -> None:
+    """Multiply each axis by a matrix of window weights, built from its size at run time."""
+    (x,), counts, add = node.inputs, node.attrs["output_size"], graph.add
+    if set(counts) == {1}:
+        add("GlobalAveragePool", x, name=node.name, output=node.output)
+        return
+    letters = ascii_lowercase[: len(counts) + 2]
+    for axis, count in enumerate(map(np.int64, counts), 2):
+        size = add("Gather", add("Shape", x), np.int64(axis))
+        # Window j holds the pixels i whose stretch [i, i + 1) / size meets [j, j + 1) / count.
+        pixels = add("Mul", add("Range", np.int64(0), size, np.int64(1)), count)
+        windows = add("Mul", np.arange(count, dtype=np.int64)[:, None], size)
+        inside = add(
+            "And",
+            add("Less", pixels, add("Add", windows, size)),
+            add("Less", windows, add("Add", pixels, count)),
+        )
+        ones = add("Cast", inside, to=_FLOAT32)
+        weights = add("Div", ones, add("ReduceSum", ones, np.array([1], np.int64)))
+        equation = f"{letters},z{letters[axis]}->{letters.replace(letters[axis], 'z')}"
+        output = node.output if axis == len(letters) - 1 else ""
+        x = add("Einsum", x, weights, name=node.name, output=output, equation=equation)
+
+
+def _pool(graph: Graph, node: Node, rank: int | None) -> None:
+    """Turn `ceil_mode` into padding at the end, which is the same for inputs of every size."""
+    attrs, x = dict(node.attrs), node.inputs[0]
+    if not attrs.pop("ceil_mode", 0) or attrs.get("auto_pad", "").startswith("SAME"):
+        return graph.nodes.append(replace(node, attrs=attrs))
+    kernel = np.array(attrs["kernel_shape"])
+    given = attrs.get("pads", 0) if attrs.pop("auto_pad", "NOTSET") == "NOTSET" else 0
+    before, after = np.broadcast_to(given, 2 * kernel.size).reshape(2, -1)
+    # One more window fits, unless it would start after the input.
+    reach = (kernel - 1) * attrs.get("dilations", 1)
+    wider = np.maximum(after, np.minimum(after + attrs.get("strides", 1) - 1, reach))
+    if (wider >= kernel).any():  # ONNX Runtime refuses such pads, which dilation can call for.
+        return graph.nodes.append(node)
+    if attrs.pop("count_include_pad", 0) and np.any(given):  # Only the given pads count.
+        x = graph.add("Pad", x, np.array([0, 0, *before, 0, 0, *after], np.int64))
+        before, wider = 0 * before, wider - after
+    attrs["pads"] = (*before.tolist(), *wider.tolist())
+    return graph.nodes.append(replace(node, inputs=(x,), attrs=attrs))
+
+
+def _quantize(graph: Graph, node: Node, rank: int | None) -> None:
+    """ONNX quantizes to 16 bits at most. For more, round and clip in float64."""
+    default = np.zeros((), DTYPES[node.attrs.get("output_dtype") or 2])
+    zero_point, add = graph.constants.get(node.input(2), default), graph.add
+    if zero_point.itemsize <= 2 or zero_point.size > 1:
+        return graph.nodes.append(node)
+    limits = np.iinfo(zero_point.dtype)
+    steps = add("Cast", add("Round", add("Div", *node.inputs[:2])), to=_FLOAT64)
+    steps = add("Add", steps, np.float64(zero_point.item()))
+    steps = add("Clip", steps, np.float64(limits.min), np.float64(limits.max))
+    add("Cast", steps, name=node.name, output=node.output, to=DTYPE_CODES[zero_point.dtype])
+    return None
+
+
+def _dequantize(graph: Graph, node: Node, rank: int | None) -> None:
+    """ONNX dequantizes no type wider than int32, and that one only without a zero point."""
+    x, scale, zero_point = (graph.constants.get(node.input(index)) for index in range(3))
+    typed = zero_point if x is None else x
+    offset = zero_point is not None and zero_point.any()
+    if typed is None or typed.itemsize <= 2 or (typed.dtype == np.int32 and not offset):
+        graph.nodes.append(node)
+    elif x is not None and scale is not None:
+        (graph.constants[node.output],) = evaluate(node, [x, scale, zero_point])
+    elif typed.size == 1:
+        steps = graph.add("Cast", node.inputs[0], to=_FLOAT64)
+        steps = graph.add("Cast", graph.add("Sub", steps, np.float64(typed.item())), to=_FLOAT32)
+        graph.add("Mul", steps, node.inputs[1], name=node.name, output=node.output)
+    else:
+        graph.nodes.append(node)
+
+
+_SPELLINGS: dict[str, Callable[[Graph, Node, int | None], None]] = {
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
+    "AdaptiveAveragePool": _adaptive_average_pool,
+    "ConstantOfShape": _constant_of_shape,
+    "DequantizeLinear": _dequantize,
+    "DynamicLinear": _linear,  # ONNX quantizes no rows on the fly, so its input stays float.
+    "Linear": _linear,
+    "QuantizeLinear": _quantize,
+    "Resize": _resize,
+    "Swish": _swish,
+}

@@ -26,6 +26,11 @@ REVISED = r"maxunpool_export_with_output_shape|downsample_scales_(linear|cubic)_
 IS_BEFORE_REVISION = Version(onnx.__version__) < Version("1.24")
 
 
+def is_refused_attention(node):
+    has_window = any(each.name.endswith("window_size") and each.i != -1 for each in node.attribute)
+    return node.op_type == "Attention" and (has_window or any(node.input[6:]))
+
+
 def is_claimed(case):
     """Decide from the case alone, so that a fault in qnn cannot take it off the list."""
     graph = case.model.graph
@@ -34,6 +39,7 @@ def is_claimed(case):
         "_expanded" not in case.name  # The same case, with the operator's definition inlined.
         and not (IS_BEFORE_REVISION and re.search(REVISED, case.name))
         and "training" not in case.name
+        and not any(map(is_refused_attention, graph.node))
         and all(node.op_type in CONVERTERS.get(node.domain, ()) for node in graph.node)
         and all(value.type.tensor_type.elem_type in DTYPES for value in values)
     )
@@ -69,7 +75,8 @@ def test_onnx_node_tests():
             failures[case.name] = repr(error)[:300]
     assert not failures
     version, count = re.search(r"ONNX ([\d.]+) has (\d+) node tests", DOCS).groups()
-    assert len(cases) == int(count) if onnx.__version__ == version else cases
+    assert onnx.__version__ != version or len(cases) == int(count)
+    assert cases
 
 
 def test_compatibility():

@@ -7,6 +7,7 @@ from onnx import helper, numpy_helper
 from onnx.helper import make_node
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
+import qnn
 from qnn.formats.onnx_import import graph_from_onnx
 from qnn.graph.interpreter import run_graph
 from qnn.graph.simplify import simplify
@@ -273,3 +274,35 @@ def test_only_the_taken_branch_runs(outer, inner, constant):
     for version in (graph, simplify(graph)):
         np.testing.assert_array_equal(run_graph(version, feeds)["y"], expected, strict=True)
     assert (len(simplify(graph).nodes) == 1) == constant
+
+
+@pytest.mark.parametrize("scales", [(0.6, 1), (0.6, 2), (2.5, 0.4), (1.5, 3)])
+@pytest.mark.parametrize("constant", [False, True])
+def test_the_oldest_resize_rounds_each_axis_by_its_own_scale(scales, constant):
+    feeds, scales = {"x": floats(1, 1, 5, 7)}, {"scales": np.float32([1, 1, *scales])}
+    feeds, constants = (feeds, scales) if constant else (feeds | scales, {})
+    node = make_node("Resize", ["x", "scales"], ["y"], mode="nearest")
+    assert_like_onnxruntime(make_model([node], feeds, constants, opset=10), feeds)
+
+
+@pytest.mark.parametrize("zero_point", [(), (np.int8(1),)])
+def test_dequantizing_gives_the_type_asked_for(zero_point):
+    operands = np.int8([1, 2]), np.float32(0.1), *zero_point
+    model, feeds = one_node("DequantizeLinear", *operands, opset=23, output_dtype=10)
+    actual = qnn.Model(graph_from_onnx(model))(feeds["x"])
+    np.testing.assert_array_equal(actual, run_onnxruntime(model, feeds)["y"], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "expected"),
+    [
+        ("ReduceL2", np.int32([60_000, 80_000]), 100_000),
+        ("ReduceL2", np.float32([3, 4]) * 2**70, 5 * 2.0**70),
+        ("ReduceMean", np.int64([2**62, 2**62]), 2**62),
+        ("ReduceLogSum", np.int64([2**62, 2**62]), 43),
+        ("ReduceLogSumExp", np.uint32([1, 20]), 20),
+    ],
+)
+def test_a_reduction_whose_result_fits_does_not_overflow_on_the_way(op, x, expected):
+    y = qnn.Model(graph_from_onnx(one_node(op, x, opset=13)[0]))(x)
+    assert (y.dtype, y.item()) == (x.dtype, expected)

@@ -9,7 +9,7 @@ _KEEP_RANK = {
     *("Conv", "ConvInteger", "ConvTranspose", "DynamicLinear", "Gemm", "Linear"),
     *("Cast", "DequantizeLinear", "DynamicQuantizeLinear", "Identity", "QuantizeLinear"),
     *("Concat", "DepthToSpace", "Pad", "Resize", "Slice", "SpaceToDepth", "Split", "Tile"),
-    "Transpose",
+    *("Attention", "RotaryEmbedding", "Transpose"),
 }
 
 

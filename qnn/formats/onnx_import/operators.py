@@ -76,7 +76,7 @@ def _attributes_to_inputs(**dtypes: type[np.generic]) -> Converter:
     return convert
 
 
-def _ignoring(*names: str) -> Converter:
+def ignoring(*names: str) -> Converter:
     """Drop attributes that matter only to types that qnn lacks, or to intermediate precision."""
 
     def convert(node: Operator) -> None:
@@ -117,12 +117,12 @@ def _dropout(node: Operator) -> None:
 def _batch_normalization(node: Operator) -> None:
     if node.attrs.get("training_mode") or len(node.outputs) > 1:
         _refuse_training(node)
-    _ignoring("momentum", "spatial", "training_mode")(node)
+    ignoring("momentum", "spatial", "training_mode")(node)
 
 
 def _group_normalization(node: Operator) -> None:
     if node.opset >= 21:
-        return _ignoring("stash_type")(node)
+        return ignoring("stash_type")(node)
     x, scale, bias = node.inputs  # One value for each group, not for each channel.
     groups = node.step("Reshape", x, np.array([0, node.attrs.pop("num_groups"), -1]))
     result = node.main_step("InstanceNormalization", groups, scale, bias, **node.attrs)
@@ -147,17 +147,19 @@ def _softmax(node: Operator) -> None:
 def _resize(node: Operator) -> None:
     if node.op == "Resize" and node.opset >= 11:
         return node.keep()
+    x = node.inputs[0]
     scales = node.input(1) or node.graph.constant(np.array(node.attrs["scales"], np.float32))
+    attrs = {"coordinate_transformation_mode": "asymmetric"}
+    if node.attrs.get("mode", "nearest").lower() != "nearest":
+        return node.finish("Resize", x, "", scales, mode="linear", **attrs)
+    # Positions are rounded up along the axes that shrink, and down along those that grow.
     known = node.graph.constants.get(scales)
-    return node.finish(
-        "Resize",
-        node.inputs[0],
-        "",
-        scales,
-        mode="nearest" if node.attrs.get("mode", "nearest").lower() == "nearest" else "linear",
-        coordinate_transformation_mode="asymmetric",
-        nearest_mode="ceil" if known is not None and (known <= 1).all() else "floor",
-    )
+    if known is not None and (known <= 1).all():
+        return node.finish("Resize", x, "", scales, nearest_mode="ceil", **attrs)
+    if node.op == "Resize" and (known is None or (known < 1).any()):
+        shrinking, scales = (node.step(op, scales, np.float32(1)) for op in ("Min", "Max"))
+        x = node.step("Resize", x, "", shrinking, nearest_mode="ceil", **attrs)
+    return node.finish("Resize", x, "", scales, nearest_mode="floor", **attrs)
 
 
 def _grid_sample(node: Operator) -> None:
@@ -211,8 +213,8 @@ CONVERTERS: dict[str, Converter] = {
         if not op.startswith(("Arg", "Cum"))
     },
     **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax"), _softmax),
-    **dict.fromkeys(("Cast", "CastLike"), _ignoring("saturate", "round_mode")),
-    **dict.fromkeys(("LayerNormalization", "RMSNormalization", "Range"), _ignoring("stash_type")),
+    **dict.fromkeys(("Cast", "CastLike"), ignoring("saturate", "round_mode")),
+    **dict.fromkeys(("LayerNormalization", "RMSNormalization", "Range"), ignoring("stash_type")),
     "Affine": lambda node: _affine(
         node, node.attrs.get("alpha", 1), np.array(node.attrs.get("beta", 0), np.float32)
     ),
@@ -229,7 +231,7 @@ CONVERTERS: dict[str, Converter] = {
     "HammingWindow": _hamming_window,
     "ImageScaler": _image_scaler,
     "Pad": _attributes_to_inputs(pads=np.int64, value=np.float32),
-    "QuantizeLinear": _ignoring("saturate", "precision"),
+    "QuantizeLinear": ignoring("saturate", "precision"),
     "Resize": _resize,
     "RoiAlign": _roi_align,
     "Scatter": lambda node: node.finish("ScatterElements", *node.inputs, **node.attrs),

@@ -104,20 +104,23 @@ def _nhwc_max_pool(node: Operator) -> None:
     node.finish("Identity", _spatial(node, "MaxPool", node.inputs[0]))
 
 
-def _matmul_integer_to_float(node: Operator) -> None:
-    a, b, a_scale, b_scale, a_zero_point, b_zero_point, bias = map(node.input, range(7))
+def integer_product(node: Operator, *operands: str) -> str:
+    """Return a product of integers as floats, in the nodes that dynamic quantization writes."""
+    a, b, a_scale, b_scale, a_zero_point, b_zero_point, bias = operands
     sums = node.main_step("MatMulInteger", a, b, a_zero_point, b_zero_point)
     result = node.step("Mul", node.step("Cast", sums, to=1), node.step("Mul", a_scale, b_scale))
-    node.finish("Add" if bias else "Identity", result, bias)
+    return node.step("Add", result, bias) if bias else result
+
+
+def _matmul_integer_to_float(node: Operator) -> None:
+    node.finish("Identity", integer_product(node, *map(node.input, range(7))))
 
 
 def _dynamic_quantize_matmul(node: Operator) -> None:
     x, b, b_scale, b_zero_point, bias = map(node.input, range(5))
-    outputs = node.outputs
-    node.outputs = a, a_scale, a_zero_point = tuple(node.graph.fresh_name(x) for _ in range(3))
-    node.finish("DynamicQuantizeLinear", x)
-    node.inputs, node.outputs = [a, b, a_scale, b_scale, a_zero_point, b_zero_point, bias], outputs
-    _matmul_integer_to_float(node)
+    a, a_scale, a_zero_point = node.graph.add_many("DynamicQuantizeLinear", 3, x, name=node.name)
+    operands = a, b, a_scale, b_scale, a_zero_point, b_zero_point, bias
+    node.finish("Identity", integer_product(node, *operands))
 
 
 def _dynamic_quantize_lstm(node: Operator) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from qnn.arrays import Array
 from qnn.errors import ModelError, import_extra, unsupported_operators
-from qnn.formats.onnx_import import fused, operators, quantized
+from qnn.formats.onnx_import import fused, operators, quantized, transformers
 from qnn.formats.onnx_import.operators import Converter, Operator
 from qnn.formats.onnx_import.tensors import onnx, read_attribute, read_info, read_tensor
 from qnn.graph.ir import Graph, Node, TensorInfo
@@ -29,8 +29,9 @@ CONVERTERS: dict[str, dict[str, Converter]] = {
         **{op: Operator.keep for op in OPERATIONS if op not in _NOT_IN_ONNX},
         **operators.CONVERTERS,
         **quantized.STANDARD,
+        **transformers.STANDARD,
     },
-    "com.microsoft": quantized.MICROSOFT | fused.MICROSOFT,
+    "com.microsoft": quantized.MICROSOFT | fused.MICROSOFT | transformers.MICROSOFT,
 }
 """The supported operators of each domain."""
 

@@ -87,7 +87,7 @@ class Context:
         if zero_point is None:
             code = node.attrs.get("output_dtype") if node.op == "QuantizeLinear" else None
             zero_point = np.zeros((), DTYPES.get(code or 0, UINT8))
-        elif node.op == "DequantizeLinear" and node.attrs.get("output_dtype", 0) not in (0, 1):
+        if node.op == "DequantizeLinear" and node.attrs.get("output_dtype", 0) not in (0, 1):
             raise Unsupported("its result is not float32")
         if scale.size != 1 or zero_point.size != 1:
             raise Unsupported("it has a scale for each channel")
@@ -171,7 +171,8 @@ class Context:
         if not all(source in self.constants for source in filter(None, node.inputs)):
             return None
         values, scale = self.constants[node.inputs[0]], self.constants[node.inputs[1]]
-        if values.dtype not in (UINT8, INT8, INT32) or scale.dtype != FLOAT32:
+        real = DTYPES.get(node.attrs.get("output_dtype", 0), scale.dtype)
+        if values.dtype not in (UINT8, INT8, INT32) or not scale.dtype == real == FLOAT32:
             return None
         axis = None if scale.size == 1 else node.attrs.get("axis", 1)
         try:

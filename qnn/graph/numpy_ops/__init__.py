@@ -13,6 +13,7 @@ from qnn.arrays import Array
 from qnn.errors import ModelError
 from qnn.graph.ir import Node
 from qnn.graph.numpy_ops import (
+    attention,
     creation,
     detection,
     elementwise,
@@ -69,6 +70,7 @@ def _as_tuple(result: Any) -> tuple[Any, ...]:
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "If": lambda condition, then, otherwise: then if is_true(condition) else otherwise,
     "When": when,
+    **attention.OPERATIONS,
     **creation.OPERATIONS,
     **detection.OPERATIONS,
     **elementwise.OPERATIONS,
@@ -97,7 +99,7 @@ SHAPE_READERS = frozenset({"Shape", "Size"})
 # NumPy's float16 has no BLAS and rounds every step, so these compute in float32 and round once.
 _NOT_IN_FLOAT16 = {
     op
-    for family in (elementwise, linear, normalization, pooling, recurrent, reduction)
+    for family in (attention, elementwise, linear, normalization, pooling, recurrent, reduction)
     for op in family.OPERATIONS
     if op != "LayerNormalization"  # It widens by itself, and its statistics stay float32.
 }

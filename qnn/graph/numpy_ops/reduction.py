@@ -24,7 +24,7 @@ def _sum(x: Array, axes: Shape) -> Any:
 
 
 def _mean(x: Array, axes: Shape) -> Any:
-    return _sum(x, axes) / np.prod([x.shape[axis] for axis in axes])
+    return _sum(_real(x), axes) / np.prod([x.shape[axis] for axis in axes])
 
 
 def mean(x: Array, axes: Shape) -> Array:
@@ -36,7 +36,13 @@ def _max(x: Array, axes: Shape) -> Any:
     return x.max(axes, keepdims=True, initial=lowest(x.dtype))
 
 
+def _real(x: Array) -> Array:
+    """Return integers as floats, for results that fit the type although steps on the way do not."""
+    return x if x.dtype.kind == "f" else x.astype(np.float64)
+
+
 def _log_sum_exp(x: Array, axes: Shape) -> Any:
+    x = _real(x)
     peak = np.nan_to_num(_max(x, axes), posinf=0, neginf=0)
     return np.log(_sum(np.exp(x - peak), axes)) + peak
 
@@ -75,8 +81,8 @@ def cumulative_sum(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 
 
 _REDUCERS: dict[str, Callable[[Array, Shape], Any]] = {
     "ReduceL1": lambda x, axes: _sum(np.abs(x), axes),
-    "ReduceL2": lambda x, axes: np.sqrt(_sum(np.square(x), axes)),
-    "ReduceLogSum": lambda x, axes: np.log(_sum(x, axes)),
+    "ReduceL2": lambda x, axes: np.sqrt(_sum(np.square(x, dtype=np.float64), axes)),
+    "ReduceLogSum": lambda x, axes: np.log(_sum(_real(x), axes)),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": _max,
     "ReduceMean": _mean,

@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-KERNELS := $(shell find qnn/kernels -type f)
+KERNELS := $(shell find qnn -name '*.pxi' -o -name '*.[ch]')
 
 .PHONY: demo test test-arm sanitize fuzz lint format dist clean
 
@@ -20,7 +20,7 @@ sanitize: $(VENV)/has-qnn $(VENV)/has-test-extra
 	.ci/sanitize $(BIN)/python $(ARGS)
 
 fuzz: $(VENV)/has-qnn $(VENV)/has-test-extra
-	$(BIN)/python -m tests.fuzz $(ARGS)
+	$(BIN)/python -m tests.support.fuzz $(ARGS)
 
 lint: $(VENV)/has-lint-extra
 	$(BIN)/ruff check

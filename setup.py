@@ -13,7 +13,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
-KERNELS = Path("qnn/kernels")
+PACKAGE = Path("qnn")
 # A fused multiply-add that the compiler chose would change bytes from one CPU to the next.
 FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility=hidden"]
 # Left alone, GCC packs a tile's pointers into the vector registers that its sums need.
@@ -25,16 +25,16 @@ NEON = ["-fno-schedule-insns", "-Wno-ignored-optimization-argument"]
 # cross build, and on a 32-bit system with a 64-bit kernel.
 TILES: dict[str, dict[str, list[str]]] = {
     "__x86_64__": {
-        "x86/avx2.c": AVX2,
-        "x86/avxvnni.c": AVX2,
-        "x86/avx512bw.c": AVX512,
-        "x86/avx512vnni.c": [*AVX512, "-mavx512vnni"],
+        "avx2.c": AVX2,
+        "avxvnni.c": AVX2,
+        "avx512bw.c": AVX512,
+        "avx512vnni.c": [*AVX512, "-mavx512vnni"],
     },
     "__AARCH64EL__": {
-        "arm/common.c": NEON,
-        "arm/neon.c": NEON,
-        "arm/neondot.c": [*NEON, "-march=armv8.2-a+dotprod"],
-        "arm/neoni8mm.c": [*NEON, "-march=armv8.2-a+dotprod+i8mm"],
+        "arm_common.c": NEON,
+        "neon.c": NEON,
+        "neondot.c": [*NEON, "-march=armv8.2-a+dotprod"],
+        "neoni8mm.c": [*NEON, "-march=armv8.2-a+dotprod+i8mm"],
     },
 }
 
@@ -46,10 +46,10 @@ if sys.platform == "darwin":
 class BuildKernels(build_ext):
     def build_extension(self, ext: Extension) -> None:
         def compile_tiles(source: str, flags: list[str]) -> str:
-            path = str(KERNELS / "simd" / source)
+            path = str(PACKAGE / "kernels" / "isa" / source)
             return self.compiler.compile([path], self.build_temp, extra_postargs=FLAGS + flags)[0]
 
-        tiles = {**self.tuned_tiles(), "portable/portable.c": [], "dispatch.c": []}
+        tiles = {**self.tuned_tiles(), "portable.c": [], "dispatch.c": []}
         with ThreadPoolExecutor() as pool:
             ext.extra_objects = list(pool.map(compile_tiles, tiles, tiles.values()))
         openmp = ["-fopenmp"] if self.has_openmp() else []
@@ -82,10 +82,10 @@ class BuildKernels(build_ext):
 extension = Extension(
     "qnn._kernels",
     ["qnn/_kernels.pyx"],
-    include_dirs=[str(KERNELS), np.get_include()],
+    include_dirs=[str(PACKAGE), np.get_include()],
     define_macros=[
         (name, "NPY_2_0_API_VERSION") for name in ("NPY_NO_DEPRECATED_API", "NPY_TARGET_VERSION")
     ],
-    depends=sorted(str(path) for path in KERNELS.rglob("*.[ch]")),
+    depends=sorted(str(path) for path in PACKAGE.rglob("*.[ch]")),
 )
 setup(ext_modules=cythonize([extension], build_dir="build"), cmdclass={"build_ext": BuildKernels})

@@ -11,9 +11,9 @@ from pathlib import Path
 # (object file, multiplying instructions, CPU, how many of them that CPU starts in a cycle)
 TILES = [
     ("neon.o", ("smull", "smlal"), "cortex-a72", 1),
-    ("common.o", ("smlal",), "cortex-a72", 1),
+    ("arm_common.o", ("smlal",), "cortex-a72", 1),
     ("neondot.o", ("sdot",), "neoverse-n1", 2),
-    ("common.o", ("smlal",), "neoverse-n1", 1),
+    ("arm_common.o", ("smlal",), "neoverse-n1", 1),
     ("neon.o", ("smull", "smlal"), "cortex-a53", 1),
     ("neondot.o", ("sdot",), "cortex-a55", 1),
     ("neoni8mm.o", ("usmmla",), "neoverse-n2", 2),
@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("build", type=Path, nargs="?", default="build/aarch64/objects")
     parser.add_argument("--llvm", default="-19", help="the suffix of LLVM's programs")
     arguments = parser.parse_args()
-    paths = {path.name: str(path) for path in arguments.build.rglob("arm/*.o")}
+    paths = {path.name: str(path) for path in arguments.build.rglob("isa/*.o")}
     if not paths:
         parser.error(f"{arguments.build} holds no Arm object files; run `make test-arm` first")
 

@@ -25,7 +25,7 @@ import numpy as np
 
 import qnn
 from qnn import ops
-from qnn.native import memory
+from qnn.runtime import memory
 from qnn.tables import format_table
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "mobilenet_stream.py"))

@@ -7,8 +7,8 @@ from qnn import ops
 from qnn.errors import ModelError
 from qnn.formats.loading import from_torch, load
 from qnn.model import Model
-from qnn.native.allocator import CachingAllocator
-from qnn.native.runtime import get_num_threads, isa, set_num_threads, supported_isas
+from qnn.runtime.allocator import CachingAllocator
+from qnn.runtime.settings import get_num_threads, isa, set_num_threads, supported_isas
 from qnn.tensor import QTensor, choose_quantization, dequantize, quantize
 from qnn.version import __version__ as __version__
 

@@ -9,18 +9,18 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from qnn.arrays import Array, DType, Shape, check_shape
-from qnn.native import kernels, runtime
-from qnn.native.broadcast import emit_broadcast
-from qnn.native.builder import Builder
-from qnn.native.cache import PlanCache
-from qnn.native.view import FLOAT32, INT8, INT32, UINT8, View, loop_nest
+from qnn.kernels.rows.broadcast import emit_broadcast
+from qnn.runtime import native, settings
+from qnn.runtime.cache import PlanCache
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import FLOAT32, INT8, INT32, UINT8, View, loop_nest
 
 # The kernels' qnn_affine, which serves a whole row, and qnn_channel, which serves one element.
 AFFINE = np.dtype([("scale", FLOAT32), ("zero_point", UINT8), ("flip", UINT8)], align=True)
 CHANNEL = np.dtype([("scale", FLOAT32), ("fraction", FLOAT32), ("whole", INT32)])
 SHORTEST_ROW = 8  # elements that are worth a kernel call of their own
 _BYTE_RANGES = {UINT8: range(256), INT8: range(-128, 128)}
-_programs = PlanCache[kernels.Program]()
+_programs = PlanCache[native.Program]()
 _arenas: list[Array] = []
 
 
@@ -165,17 +165,17 @@ def as_float32(x: ArrayLike, name: str) -> Array:
         return array.astype(FLOAT32)
 
 
-def emit_quantize(builder: Builder, x: View, scale: float, zero_point: int, dtype: DType) -> View:
-    result = builder.new(x.shape, dtype, x.order).quantized(scale, zero_point)
-    step = kernels.QuantizeStep(builder.isa, scale, result.unsigned_zero_point)
-    return builder.rows(step, "quantize", result, x)
+def emit_quantize(schedule: Schedule, x: View, scale: float, zero_point: int, dtype: DType) -> View:
+    result = schedule.new(x.shape, dtype, x.order).quantized(scale, zero_point)
+    step = native.QuantizeStep(schedule.isa, scale, result.unsigned_zero_point)
+    return schedule.rows(step, "quantize", result, x)
 
 
-def emit_dequantize(builder: Builder, x: View) -> View:
+def emit_dequantize(schedule: Schedule, x: View) -> View:
     assert x.scale is not None
     flip = 0 if x.is_unsigned else 128
-    step = kernels.DequantizeStep(builder.isa, x.scale, x.unsigned_zero_point, flip)
-    return builder.rows(step, "dequantize", builder.new(x.shape, FLOAT32, x.order), x)
+    step = native.DequantizeStep(schedule.isa, x.scale, x.unsigned_zero_point, flip)
+    return schedule.rows(step, "dequantize", schedule.new(x.shape, FLOAT32, x.order), x)
 
 
 def _parameter_table(q: QTensor, source: Array) -> Array:
@@ -202,31 +202,31 @@ def _parameter_table(q: QTensor, source: Array) -> Array:
     return table.reshape(len(table), *[1] * (q.ndim - 1 - q.axis))
 
 
-def _emit_conversion(builder: Builder, x: View, table: View, dtype: DType) -> View:
-    quantizes, result = dtype != FLOAT32, builder.new(x.shape, dtype, x.order)
+def _emit_conversion(schedule: Schedule, x: View, table: View, dtype: DType) -> View:
+    quantizes, result = dtype != FLOAT32, schedule.new(x.shape, dtype, x.order)
     kernel = "quantize" if quantizes else "dequantize"
     if table.dtype == CHANNEL:
         limits = np.iinfo(dtype if quantizes else x.dtype)
-        each = kernels.ChannelConversionStep(builder.isa, quantizes, limits.min, limits.max)
-        return emit_broadcast(builder, each, kernel, replace(result, flipped=False), x, table)
-    x = x if x.is_dense(x.order) else builder.copy(x, x.order)
+        each = native.ChannelConversionStep(schedule.isa, quantizes, limits.min, limits.max)
+        return emit_broadcast(schedule, each, kernel, replace(result, flipped=False), x, table)
+    x = x if x.is_dense(x.order) else schedule.copy(x, x.order)
     operands = (result, x, table.broadcast_to(x.shape))
-    step = kernels.RowConversionStep(builder.isa, quantizes)
+    step = native.RowConversionStep(schedule.isa, quantizes)
     step.loop_over(*loop_nest(*operands), unit=256)
-    builder.emit(step, kernel, *operands, cycles=x.size / 2, takes_followers=True)
+    schedule.emit(step, kernel, *operands, cycles=x.size / 2, takes_followers=True)
     return result
 
 
 def _convert(source: Array, q: QTensor, dtype: DType) -> Array:
     """Quantize or dequantize an array to `dtype`, with the parameters of `q`."""
     inputs = (source, _parameter_table(q, source))
-    key = (kernels.layout_keys(inputs), inputs[1].itemsize, dtype, runtime.active)
+    key = (native.layout_keys(inputs), inputs[1].itemsize, dtype, settings.active)
     if (program := _programs.get(key)) is None:
         check_shape(source.shape, "the tensor")
-        builder = Builder()
-        x, table = map(builder.input, inputs)
-        builder.output(_emit_conversion(builder, x, table, dtype))
-        program = _programs.add(key, builder.link(_arenas).program)
+        schedule = Schedule()
+        x, table = map(schedule.input, inputs)
+        schedule.output(_emit_conversion(schedule, x, table, dtype))
+        program = _programs.add(key, schedule.link(_arenas).program)
     (result,) = program(inputs)
     if program.arena_bytes:
         _arenas.clear()  # it held a copy of a strided input, which may be large

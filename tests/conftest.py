@@ -1,15 +1,16 @@
 import sys
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck
+from hypothesis import settings as trials
 
 import qnn
-from qnn.native import builder, memory, runtime
-from tests.processes import SANITIZED
-from tests.vnni_emulation import emulate, emulated_isas
+from qnn.runtime import memory, schedule, settings
+from tests.support.processes import SANITIZED
+from tests.support.vnni_emulation import emulate, emulated_isas
 
 # `pytest --hypothesis-profile=thorough` tries many more examples, and new ones each time.
-settings.register_profile(
+trials.register_profile(
     "seeded",
     max_examples=12 if SANITIZED else 40,
     derandomize=True,
@@ -17,10 +18,10 @@ settings.register_profile(
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
-settings.register_profile(
-    "thorough", settings.get_profile("seeded"), max_examples=600, derandomize=False
+trials.register_profile(
+    "thorough", trials.get_profile("seeded"), max_examples=600, derandomize=False
 )
-settings.load_profile("seeded")
+trials.load_profile("seeded")
 
 if SANITIZED:
     memory.SMALLEST_BLOCK = sys.maxsize  # AddressSanitizer knows the ends of malloc's blocks only
@@ -31,15 +32,15 @@ def isa(request, monkeypatch):
     """Run a test once for each instruction set. Operators keep the one they were created under."""
     if request.param not in qnn.supported_isas():
         emulate(request.param)
-    monkeypatch.setattr(runtime, "active", runtime.INSTRUCTION_SETS[request.param])
+    monkeypatch.setattr(settings, "active", settings.INSTRUCTION_SETS[request.param])
     return request.param
 
 
 @pytest.fixture
 def threaded(monkeypatch):
     """Share even the smallest step among as many threads as the test sets."""
-    monkeypatch.setattr(builder, "CYCLES_PER_TEAM", 0)
-    monkeypatch.setattr(builder, "CYCLES_PER_THREAD", 1e-3)
+    monkeypatch.setattr(schedule, "CYCLES_PER_TEAM", 0)
+    monkeypatch.setattr(schedule, "CYCLES_PER_THREAD", 1e-3)
     yield
     qnn.set_num_threads(None)
 
@@ -47,11 +48,11 @@ def threaded(monkeypatch):
 @pytest.fixture
 def planned_kernels(monkeypatch):
     """A list that receives the name of each kernel that is planned."""
-    names, emit = [], builder.Builder.emit
+    names, emit = [], schedule.Schedule.emit
 
     def recording(self, step, kernel, *operands, **details):
         names.append(kernel)
         emit(self, step, kernel, *operands, **details)
 
-    monkeypatch.setattr(builder.Builder, "emit", recording)
+    monkeypatch.setattr(schedule.Schedule, "emit", recording)
     return names

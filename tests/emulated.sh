@@ -99,8 +99,8 @@ if [ ! -e "$work/python" ]; then
 fi
 build_extension
 
-tiles=(tests/test_{every_cpu,convolution,winograd,layer_cases}.py)
-others=(tests/test_{elementwise,pooling,row_operators,movement,tensor}.py)
+tiles=(tests/kernels/test_{every_cpu,convolution,winograd,layer_cases}.py)
+others=(tests/ops/test_{elementwise,pooling,row_operators,movement}.py tests/test_tensor.py)
 runs=()
 for cpu in ${CPUS:-$cpus}; do
   test_on "$cpu" "${@:-${tiles[@]}}" &

@@ -15,8 +15,8 @@ from PIL import Image
 
 import qnn
 from qnn.cli import main
-from tests import small_models
-from tests.onnx_models import floats
+from tests.support import small_models
+from tests.support.onnx_models import floats
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests import small_models
-from tests.onnx_models import floats
+from tests.support import small_models
+from tests.support.onnx_models import floats
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from qnn.images import files_in, read_image
-from tests.small_models import photo
+from tests.support.small_models import photo
 
 RGB = photo(12, 20)
 GREY = RGB[..., 0]

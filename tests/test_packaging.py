@@ -64,7 +64,7 @@ def test_the_wheel_built_from_the_sdist(tmp_path):
     assert 'pip install ".[onnx]"' in run(command, "info", "model.onnx", cwd=tmp_path, status=1)
     if importlib.util.find_spec("torch"):  # It brings an OpenMP runtime of its own.
         shutil.unpack_archive(wheel, tmp_path / "site", "zip")
-        script = ROOT / "tests/workers.py"
+        script = ROOT / "tests/support/workers.py"
         for modules in (["torch", "qnn"], ["qnn", "torch"]):
             run(sys.executable, script, *modules, cwd=tmp_path, PYTHONPATH="site")
 

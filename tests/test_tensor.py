@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import qnn
 from qnn import QTensor, ops
 from qnn.tensor import choose_quantization
-from tests.layers import assert_same
-from tests.operators import (
+from tests.support.layers import assert_same
+from tests.support.operators import (
     centred,
     check_everywhere,
     every_isa,

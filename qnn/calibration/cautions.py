@@ -9,8 +9,8 @@ from qnn.calibration.ranges import Grid
 from qnn.calibration.statistics import Statistics
 from qnn.calibration.structure import MAXIMA, is_layer
 from qnn.graph.ir import Node
-from qnn.graph.numpy_ops import MOVEMENT
 from qnn.model import Model
+from qnn.operations import MOVEMENT
 
 # A part of a tensor that gets fewer steps than this has three bits or less.
 _FEWEST_STEPS = 8

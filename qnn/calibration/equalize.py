@@ -25,9 +25,9 @@ from qnn.calibration.structure import (
     to_filters,
 )
 from qnn.calibration.weights import WEIGHT_LIMIT
-from qnn.graph.geometry import pad_pairs
 from qnn.graph.ir import Graph, Node
-from qnn.graph.numpy_ops import SHAPE_READERS
+from qnn.operations import SHAPE_READERS
+from qnn.operations.geometry import pad_pairs
 
 _EXPONENTS = (0.25, 0.5, 0.75, 1.0)
 _FLOORS = (1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 64)

@@ -6,7 +6,7 @@ import numpy as np
 
 from qnn.calibration.structure import MAXIMA, POOLS, REDUCTIONS, Probe, is_layer
 from qnn.graph.ir import Graph, Node
-from qnn.graph.numpy_ops import ELEMENTWISE, MOVEMENT, SHAPE_READERS
+from qnn.operations import ELEMENTWISE, MOVEMENT, SHAPE_READERS
 
 ARITHMETIC = frozenset({"Add", "Sub", "Mul"})
 _OTHER_OPERATORS = POOLS | REDUCTIONS | {"ArgMax", "Pad", "PRelu", "Resize", "Softmax"}

@@ -23,7 +23,7 @@ from qnn.formats.loading import read_graph
 from qnn.graph.ir import Graph, Node
 from qnn.graph.simplify import simplify
 from qnn.model import Model
-from qnn.native.runtime import check_threads
+from qnn.runtime.settings import check_threads
 
 Source = str | os.PathLike[str] | Model
 

@@ -19,8 +19,8 @@ from qnn.calibration.structure import MAXIMA, channel_axes, probe, subgraph, to_
 from qnn.errors import import_extra
 from qnn.graph.interpreter import run_graph
 from qnn.graph.ir import Graph, Node
-from qnn.graph.numpy_ops import MOVEMENT
 from qnn.graph.simplify import simplify
+from qnn.operations import MOVEMENT
 from qnn.tables import format_table
 
 # A bias tells a channel's factor less exactly than weights do, so it counts only where they vanish.

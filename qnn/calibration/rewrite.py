@@ -11,7 +11,7 @@ from qnn.calibration.ranges import Grid
 from qnn.calibration.samples import progress
 from qnn.calibration.weights import LayerFit, scale_axis
 from qnn.graph.ir import Graph, Node
-from qnn.graph.numpy_ops.quantization import quantize_linear
+from qnn.operations.quantization import quantize_linear
 
 EQUALIZED = ".equalized"
 """Ends the name of a tensor that differs from its float namesake by a factor for each channel."""

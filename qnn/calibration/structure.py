@@ -7,7 +7,7 @@ import numpy as np
 from qnn.arrays import Array
 from qnn.graph.interpreter import run_graph
 from qnn.graph.ir import Graph, Node, TensorInfo
-from qnn.graph.numpy_ops import ELEMENTWISE
+from qnn.operations import ELEMENTWISE
 
 POOLS = frozenset(
     {"MaxPool", "GlobalMaxPool", "AveragePool", "GlobalAveragePool", "AdaptiveAveragePool"}

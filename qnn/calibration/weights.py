@@ -8,9 +8,9 @@ import numpy as np
 from qnn.arrays import Array
 from qnn.calibration.ranges import SMALLEST_SCALE
 from qnn.calibration.structure import by_channel, from_filters, layer_axis, to_filters
-from qnn.graph.geometry import sliding_window
 from qnn.graph.ir import Node
-from qnn.graph.numpy_ops.windows import patches
+from qnn.operations.geometry import sliding_window
+from qnn.operations.windows import patches
 
 WEIGHT_LIMIT = 127
 # Leaves int32 room for the products and for the correction of the bias.

@@ -17,7 +17,7 @@ from qnn.formats.atomic import atomic_write
 from qnn.formats.loading import load
 from qnn.model import Model
 from qnn.model.report import Profile
-from qnn.native import runtime
+from qnn.runtime import settings
 
 SECONDS = 2.0
 WARM_UP_CALLS = 3
@@ -34,8 +34,8 @@ def bench(options: argparse.Namespace) -> Result:
     latency = {name: float(np.percentile(times, rank)) for name, rank in PERCENTILES.items()}
     data: dict[str, Any] = {
         "cpu": cpu_name(),
-        "isa": runtime.isa(),
-        "threads": model.threads or runtime.get_num_threads(),
+        "isa": settings.isa(),
+        "threads": model.threads or settings.get_num_threads(),
         "shapes": [x.shape for x in inputs],
         "runs": len(times),
         "latency_ms": latency,

@@ -11,7 +11,7 @@ from qnn.cli.result import Result
 from qnn.formats.loading import load
 from qnn.graph.ir import TensorInfo
 from qnn.model.inputs import default_shape
-from qnn.native import kernels, runtime
+from qnn.runtime import native, settings
 from qnn.version import __version__
 
 
@@ -30,15 +30,15 @@ def _machine(threads: int | None) -> Result:
     data = {
         "version": __version__,
         "cpu": cpu_name(),
-        "isa": runtime.isa(),
-        "supported_isas": runtime.supported_isas(),
-        "threads": threads or runtime.get_num_threads(),
-        "openmp": bool(kernels.HAS_OPENMP),
+        "isa": settings.isa(),
+        "supported_isas": settings.supported_isas(),
+        "threads": threads or settings.get_num_threads(),
+        "openmp": bool(native.HAS_OPENMP),
     }
     lines = [
         f"qnn      {data['version']}",
         f"CPU      {data['cpu']}",
-        f"kernels  {data['isa']} (this CPU runs {', '.join(runtime.supported_isas())})",
+        f"kernels  {data['isa']} (this CPU runs {', '.join(settings.supported_isas())})",
         f"threads  {data['threads']}" + " (built without OpenMP)" * (not data["openmp"]),
     ]
     return Result("\n".join(lines), data)

@@ -14,11 +14,11 @@ from qnn.arrays import Array, Shape
 from qnn.cli.files import is_array
 from qnn.cli.result import tell
 from qnn.graph.ir import Graph, TensorInfo
-from qnn.graph.numpy_ops.quantization import quantize_linear
 from qnn.model import Model
 from qnn.model.inputs import as_input, default_shape, fits
 from qnn.model.pixels import image_layout
 from qnn.model.report import describe
+from qnn.operations.quantization import quantize_linear
 
 Batch = tuple[Array, ...]
 """An array for each of a model's inputs."""

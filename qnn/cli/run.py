@@ -16,8 +16,8 @@ from qnn.cli.labels import read_labels
 from qnn.cli.result import Result, describe_error, json_number, tell
 from qnn.formats.atomic import atomic_write
 from qnn.formats.loading import load
-from qnn.graph.numpy_ops.normalization import softmax
 from qnn.model import Model
+from qnn.operations.normalization import softmax
 from qnn.tensor import QTensor
 
 Entry = dict[str, Any]

@@ -19,7 +19,7 @@ from qnn.formats.atomic import atomic_write
 from qnn.formats.preprocessing import describe_preprocessing, with_preprocessing
 from qnn.graph.ir import Graph, Node, TensorInfo
 from qnn.graph.validate import validate
-from qnn.native.memory import aligned_memory
+from qnn.runtime.memory import aligned_memory
 
 MAGIC = b"\x89QNN\r\n\x1a\n"  # as in PNG, a transfer in text mode changes these bytes
 VERSION = 1

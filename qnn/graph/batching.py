@@ -7,7 +7,7 @@ import numpy as np
 
 from qnn.arrays import Array
 from qnn.graph.lowering.context import Instruction
-from qnn.native.view import View
+from qnn.runtime.view import View
 
 SMALL_ARENA = 512 << 10  # fits L2
 WEIGHTS_PER_ARENA_BYTE = 5  # each chunk reads all the weights, so large ones ask for larger chunks

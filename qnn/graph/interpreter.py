@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from qnn.arrays import Array
 from qnn.graph.ir import Graph, Node
-from qnn.graph.numpy_ops import evaluate
+from qnn.operations import evaluate
 
 Observer = Callable[[Node, Sequence[Array | None], tuple[Array, ...]], object]
 

@@ -17,13 +17,13 @@ from qnn.graph import batching
 from qnn.graph.ir import Graph
 from qnn.graph.lowering import lower
 from qnn.graph.lowering.context import Instruction, Unsupported
-from qnn.graph.numpy_ops import MISFITS, SHAPE_READERS, evaluate
-from qnn.native import kernels
-from qnn.native.builder import Builder
-from qnn.native.cache import PlanCache
-from qnn.native.chunks import ChunkedProgram
-from qnn.native.tasks import Task
-from qnn.native.view import View, dense_strides
+from qnn.operations import MISFITS, SHAPE_READERS, evaluate
+from qnn.runtime import native
+from qnn.runtime.cache import PlanCache
+from qnn.runtime.chunks import ChunkedProgram
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.tasks import Task
+from qnn.runtime.view import View, dense_strides
 from qnn.tensor import emit_dequantize
 
 Observer = Callable[[Task | Instruction, float], None]
@@ -32,7 +32,7 @@ Observer = Callable[[Task | Instruction, float], None]
 
 @dataclass
 class Stage:
-    program: kernels.Program | ChunkedProgram
+    program: native.Program | ChunkedProgram
     tasks: list[Task]
     imports: tuple[str, ...]
     exports: tuple[str, ...]
@@ -96,7 +96,7 @@ class Planner:
         values = {info.name: x for info, x in zip(self.graph.inputs, inputs, strict=True)}
         cache, stage = self.first, None
         while True:
-            key = kernels.layout_keys(tuple(values.values()))
+            key = native.layout_keys(tuple(values.values()))
             stage = cache.get(key) or cache.add(key, self._plan(stage, values, threads))
             results = _run_program(
                 stage, [values[name] for name in stage.imports], threads, observe
@@ -119,25 +119,25 @@ class Planner:
             cache = stage.following
 
     def _plan(self, previous: Stage | None, arrays: dict[str, Array], threads: int) -> Stage:
-        for_threads = (threads or kernels.get_threads()) > 1
+        for_threads = (threads or native.get_threads()) > 1
         sizes = {x.shape[0] if x.ndim else 0 for x in arrays.values()}
         batch = sizes.pop() if previous is None and len(sizes) == 1 and not self.fallbacks else 0
         chunked = self._plan_chunks(arrays, batch, for_threads) if batch > 1 else None
         return (
             chunked
-            or _StageBuilder(self, previous, arrays, Builder(for_threads=for_threads)).build()
+            or _StageBuilder(self, previous, arrays, Schedule(for_threads=for_threads)).build()
         )
 
     def _plan_chunks(self, arrays: dict[str, Array], batch: int, for_threads: bool) -> Stage | None:
         """Return a stage that runs a few images at a time, if that helps and changes nothing."""
-        whole = _StageBuilder(self, None, arrays, Builder(sketch=True))
+        whole = _StageBuilder(self, None, arrays, Schedule(sketch=True))
         sketch = whole.build()
         weight_bytes = sum(value.nbytes for value in self.graph.constants.values())
         size = batching.chunk_size(batch, sketch.program.arena_bytes, weight_bytes)
         if size == batch or not sketch.takes_all_inputs:
             return None
         firsts = {name: x[:size] for name, x in arrays.items()}
-        chunk = _StageBuilder(self, None, firsts, Builder(for_threads=for_threads))
+        chunk = _StageBuilder(self, None, firsts, Schedule(for_threads=for_threads))
         try:
             stage = chunk.build()
         except ModelError:  # the batch size is written into the model
@@ -186,13 +186,13 @@ class _StageBuilder:
     """Walks the instructions with views in place of arrays, folding what follows from shapes."""
 
     def __init__(
-        self, planner: Planner, previous: Stage | None, arrays: dict[str, Array], builder: Builder
+        self, planner: Planner, previous: Stage | None, arrays: dict[str, Array], schedule: Schedule
     ) -> None:
         self.planner, self.arrays = planner, arrays
         self.position = previous.end if previous else 0
         self.known = dict(previous.known) if previous else {}
         self.quantization = dict(previous.quantization) if previous else {}
-        self.builder = builder
+        self.schedule = schedule
         self.views: dict[str, View] = {}
         self.imports: list[str] = []
         self.is_first = previous is None
@@ -207,12 +207,12 @@ class _StageBuilder:
             return self.views[name]
         if name in self.arrays:
             self.imports.append(name)
-            view = self.builder.input(self.arrays[name])
+            view = self.schedule.input(self.arrays[name])
             view = view.quantized(*self.quantization.get(name, (None, 0)))
         else:
             value = self._value(name)
             assert value is not None
-            view = self.builder.constant(value)
+            view = self.schedule.constant(value)
         self.views[name] = view
         return view
 
@@ -234,9 +234,9 @@ class _StageBuilder:
         arguments = [self._value(name) for name in instruction.arguments]
         if instruction.needs_scales and any(view.scale is None for view in views):
             raise Unsupported("its input came from NumPy")
-        self.builder.name = node.name or node.output
+        self.schedule.name = node.name or node.output
         try:
-            results = instruction.emit(self.builder, *views, *arguments)
+            results = instruction.emit(self.schedule, *views, *arguments)
         except MISFITS as error:
             shapes = ", ".join(str(view.shape) for view in views)
             raise ModelError(f"{node} cannot run on inputs of shape {shapes}: {error}") from error
@@ -252,22 +252,22 @@ class _StageBuilder:
                 if not self._fold(instruction):
                     return self._up_to_numpy(instruction)
                 continue
-            mark = self.builder.mark()
+            mark = self.schedule.mark()
             try:
                 self._emit(instruction)
             except Unsupported as reason:
-                self.builder.undo(mark)
+                self.schedule.undo(mark)
                 instruction = replace(instruction, emit=None, reason=str(reason))
                 self.planner.note_fallback(instruction)
                 self.planner.refuse_if_strict()
                 return self._up_to_numpy(instruction)
         results = [self._view(info.name) for info in self.planner.graph.outputs]
         for info, view in zip(self.planner.graph.outputs, results, strict=True):
-            self.builder.name = info.name
+            self.schedule.name = info.name
             if view.scale is not None:
-                view = emit_dequantize(self.builder, view)
-            self.builder.output(view, dense_strides(view.shape, view.dtype.itemsize))
-        plan = self.builder.link(self.planner.arenas)
+                view = emit_dequantize(self.schedule, view)
+            self.schedule.output(view, dense_strides(view.shape, view.dtype.itemsize))
+        plan = self.schedule.link(self.planner.arenas)
         return Stage(
             plan.program, plan.tasks, tuple(self.imports), (), takes_all_inputs=self.is_first
         )
@@ -290,10 +290,10 @@ class _StageBuilder:
         made = [n for n in self.views if n not in self.arrays and self._value(n) is None]
         exports = [n for n in made if last_use.get(n, -1) >= (end if n in reals else start)]
         for name in exports:
-            self.builder.output(self.views[name].quantized(None))
+            self.schedule.output(self.views[name].quantized(None))
         for name, view in reals.items():
-            self.builder.name = name
-            self.builder.output(emit_dequantize(self.builder, view))
+            self.schedule.name = name
+            self.schedule.output(emit_dequantize(self.schedule, view))
 
         last_reader = {name: instruction for instruction in numpy for name in instruction.reads}
         dead = [
@@ -301,7 +301,7 @@ class _StageBuilder:
             for each in numpy
         ]
         computed = [name for instruction in numpy for name in instruction.outputs]
-        plan = self.builder.link(planner.arenas)
+        plan = self.schedule.link(planner.arenas)
         return Stage(
             plan.program,
             plan.tasks,

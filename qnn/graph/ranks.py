@@ -1,7 +1,7 @@
 """The number of dimensions of tensors, as far as it follows from a graph without running it."""
 
 from qnn.graph.ir import Graph, Node
-from qnn.graph.numpy_ops import ELEMENTWISE, normalization, pooling
+from qnn.operations import ELEMENTWISE, normalization, pooling
 
 _KEEP_RANK = {
     *normalization.OPERATIONS,

@@ -11,11 +11,11 @@ import numpy as np
 
 from qnn.arrays import Array, Shape
 from qnn.errors import ModelError
-from qnn.graph.geometry import normal_axes, normal_axis, pad_pairs
 from qnn.graph.ir import Graph, Node
-from qnn.graph.limits import outputs_limited_to
-from qnn.graph.numpy_ops import MISFITS, MOVEMENT, evaluate, is_true, unguarded
 from qnn.graph.ranks import Ranks
+from qnn.operations import MISFITS, MOVEMENT, evaluate, is_true, unguarded
+from qnn.operations.geometry import normal_axes, normal_axis, pad_pairs
+from qnn.operations.limits import outputs_limited_to
 
 # A small file must not make loading allocate much. A folded result may be as large as its inputs
 # or have _SMALL elements; all together may have _SPARE elements more than twice the constants.

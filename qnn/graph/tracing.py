@@ -17,8 +17,8 @@ from qnn import ops
 from qnn.arrays import Array, DType, Shape
 from qnn.graph.ir import Graph, Node, TensorInfo
 from qnn.graph.operator_nodes import Call, Tensor, add_call
-from qnn.native.view import FLOAT32, INT32
 from qnn.ops.base import Operator, StandIn
+from qnn.runtime.view import FLOAT32, INT32
 from qnn.tensor import QTensor, as_float32
 
 Example = QTensor | Array

@@ -9,10 +9,9 @@ from inspect import Parameter
 from typing import Any, NamedTuple
 
 from qnn.errors import ModelError
-from qnn.graph import geometry
 from qnn.graph.ir import Graph, Node
-from qnn.graph.limits import MAX_NODES
-from qnn.graph.numpy_ops import OPERATIONS, recurrent, unguarded
+from qnn.operations import OPERATIONS, geometry, recurrent, unguarded
+from qnn.operations.limits import MAX_NODES
 
 # The functions to which operations pass on the attributes that they do not name themselves.
 _DELEGATES: dict[str, Callable[..., Any]] = {

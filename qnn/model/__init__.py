@@ -16,14 +16,14 @@ from qnn.graph.simplify import simplify
 from qnn.graph.validate import validate
 from qnn.model import pixels, report
 from qnn.model.inputs import as_input, default_shape
-from qnn.native import kernels
-from qnn.native.cache import PlanCache
-from qnn.native.chunks import ChunkedProgram
-from qnn.native.runtime import check_threads
+from qnn.runtime import native
+from qnn.runtime.cache import PlanCache
+from qnn.runtime.chunks import ChunkedProgram
+from qnn.runtime.settings import check_threads
 from qnn.tensor import QTensor
 
 
-class Model(kernels.ModelCall):
+class Model(native.ModelCall):
     """A network that is ready to run; `qnn.load` and its siblings make one.
 
     `model(*inputs)` returns the output, or a tuple of several, in fresh C-contiguous arrays.
@@ -41,7 +41,7 @@ class Model(kernels.ModelCall):
         self.graph = simplify(graph)
         self._planner = Planner(self.graph, strict)
         self._wraps = any(info.as_qtensor for info in self.outputs)
-        self._shortcuts = PlanCache[kernels.Program | ChunkedProgram]()
+        self._shortcuts = PlanCache[native.Program | ChunkedProgram]()
         """Programs that are the whole model, for layouts that passed the checks unchanged."""
 
     @property
@@ -82,7 +82,7 @@ class Model(kernels.ModelCall):
         """Run inputs that have no shortcut; `key` and `arrays` are how the extension sees them."""
         checked = self._arrays(inputs)
         results = self._planner.run(checked, self._threads)
-        stage = self._planner.first.get(kernels.layout_keys(checked))
+        stage = self._planner.first.get(native.layout_keys(checked))
         if key and stage and stage.takes_all_inputs and all(map(operator.is_, arrays, checked)):
             self._shortcuts.add(key, stage.program)
         return results

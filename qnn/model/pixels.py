@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from qnn.arrays import Array
 from qnn.graph.ir import Graph, TensorInfo
-from qnn.graph.numpy_ops.dtypes import DTYPE_CODES
+from qnn.operations.dtypes import DTYPE_CODES
 from qnn.ops.arguments import check_number
 from qnn.tensor import as_float32
 

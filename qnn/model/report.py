@@ -9,8 +9,8 @@ from qnn.arrays import Array
 from qnn.graph.ir import TensorInfo
 from qnn.graph.lowering.context import Instruction
 from qnn.graph.planner import Planner
-from qnn.native.tasks import Task
 from qnn.ops.arguments import check_int
+from qnn.runtime.tasks import Task
 from qnn.tables import format_table, printable
 
 

@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from qnn import functions
 from qnn.arrays import Array
-from qnn.native import kernels
-from qnn.native.broadcast import emit_broadcast
-from qnn.native.builder import Builder
-from qnn.native.view import View
+from qnn.kernels.rows.broadcast import emit_broadcast
 from qnn.ops.arguments import as_multiplier, check_number, frozen
 from qnn.ops.base import Operator
 from qnn.ops.requantization import Output, check_output
+from qnn.runtime import native
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import View
 from qnn.tensor import QTensor, as_float32
 
 BYTES = np.arange(256)
@@ -30,34 +30,34 @@ def tabulate(function: Callable[[Array], Array], x: View, result: View) -> Array
     return np.asarray((steps + result.unsigned_zero_point).clip(0, 255), np.uint8)
 
 
-def emit_table(builder: Builder, table: Array, x: View, result: View) -> View:
+def emit_table(schedule: Schedule, table: Array, x: View, result: View) -> View:
     """Map `x` through a table, with the cheapest kernel that gives the same bytes."""
     flip = 0 if x.is_unsigned else 128
     low, high = int(table[0]), int(table[-1])
     if low > high or not np.array_equal(table, BYTES.clip(low, high)):
-        return builder.rows(
-            kernels.LookupStep(builder.isa, table[BYTES ^ flip]), "lookup", result, x
+        return schedule.rows(
+            native.LookupStep(schedule.isa, table[BYTES ^ flip]), "lookup", result, x
         )
     if (low, high) == (0, 255) and x.dtype == result.dtype:
         return x.quantized(result.scale, result.zero_point)
-    return builder.rows(kernels.ClampStep(builder.isa, flip, low, high), "clamp", result, x)
+    return schedule.rows(native.ClampStep(schedule.isa, flip, low, high), "clamp", result, x)
 
 
 def emit_function(
-    builder: Builder, function: Callable[[Array], Array], x: View, output: Output
+    schedule: Schedule, function: Callable[[Array], Array], x: View, output: Output
 ) -> View:
-    result = output.new(builder, x, x.shape, x.order)
-    return emit_table(builder, tabulate(function, x, result), x, result)
+    result = output.new(schedule, x, x.shape, x.order)
+    return emit_table(schedule, tabulate(function, x, result), x, result)
 
 
-def emit_requantize(builder: Builder, x: View, output: Output) -> View:
+def emit_requantize(schedule: Schedule, x: View, output: Output) -> View:
     """Give the bytes of dequantizing and then quantizing, both of which round to float32."""
     scale = np.float32(output.scale or x.scale)
 
     def rounded(real: Array) -> Array:
         return np.asarray(np.rint(real.astype(np.float32) / scale) * np.float64(scale))
 
-    return emit_function(builder, rounded if output.scale else lambda real: real, x, output)
+    return emit_function(schedule, rounded if output.scale else lambda real: real, x, output)
 
 
 class Table(Operator):
@@ -84,8 +84,8 @@ class Table(Operator):
     @abc.abstractmethod
     def function(self, x: Array) -> Array: ...
 
-    def emit(self, builder: Builder, *inputs: View) -> View:
-        return emit_function(builder, self.function, inputs[0], self.output)
+    def emit(self, schedule: Schedule, *inputs: View) -> View:
+        return emit_function(schedule, self.function, inputs[0], self.output)
 
 
 class Clamp(Table):
@@ -222,7 +222,7 @@ class PReLU(Operator):
         self.output = check_output(output_scale, output_zero_point, output_dtype)
         super().__init__()
 
-    def emit(self, builder: Builder, *inputs: View) -> View:
+    def emit(self, schedule: Schedule, *inputs: View) -> View:
         (x,) = inputs
         sizes = zip(self.weight.shape[::-1], x.shape[::-1], strict=False)
         if self.weight.ndim > x.ndim or any(own not in (1, size) for own, size in sizes):
@@ -230,10 +230,10 @@ class PReLU(Operator):
                 f"weight of PReLU has shape {self.weight.shape}, which does not broadcast to that "
                 f"of x, {x.shape}; the channels are the last axis"
             )
-        result = self.output.new(builder, x, x.shape, x.order)
+        result = self.output.new(schedule, x, x.shape, x.order)
         assert x.scale and result.scale
         ratio, limits = x.scale / result.scale, self.output.range(result)
-        slopes = builder.constant(as_multiplier(self.weight.astype(np.float64, order="C") * ratio))
+        slopes = schedule.constant(as_multiplier(self.weight.astype(np.float64, order="C") * ratio))
         multiplier = float(as_multiplier(ratio))
-        step = kernels.PReLUStep(builder.isa, x.unsigned_zero_point, multiplier, limits)
-        return emit_broadcast(builder, step, "prelu", result, builder.unsigned(x), slopes)
+        step = native.PReLUStep(schedule.isa, x.unsigned_zero_point, multiplier, limits)
+        return emit_broadcast(schedule, step, "prelu", result, schedule.unsigned(x), slopes)

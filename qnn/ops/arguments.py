@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from qnn.arrays import Array, Shape, ceil_div
-from qnn.native.memory import is_immutable
-from qnn.native.view import INT32, View
+from qnn.runtime.memory import is_immutable
+from qnn.runtime.view import INT32, View
 from qnn.tensor import QTensor, check_dtype
 
 Sizes = int | Sequence[int]

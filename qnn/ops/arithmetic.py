@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from qnn.arrays import Array
-from qnn.native import kernels, runtime
-from qnn.native.broadcast import emit_broadcast
-from qnn.native.builder import Builder
-from qnn.native.view import View
+from qnn.kernels.rows.broadcast import emit_broadcast
 from qnn.ops.arguments import as_multiplier
 from qnn.ops.base import Operator
 from qnn.ops.requantization import Activation, Output, check_output
+from qnn.runtime import native, settings
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import View
 
 # With 15-bit multipliers and at least this shift, the error before rounding is under 1/4 step.
 NARROW_BITS, SMALLEST_SHIFT, WIDE_BITS = 15, 10, 50
@@ -39,12 +39,12 @@ class Binary(Operator):
 
     @abc.abstractmethod
     def _step(
-        self, builder: Builder, a: View, b: View, result: View, swapped: bool
-    ) -> kernels.RowStep:
+        self, schedule: Schedule, a: View, b: View, result: View, swapped: bool
+    ) -> native.RowStep:
         """Return the step for operands of which the larger comes first."""
 
-    def emit(self, builder: Builder, *inputs: View) -> View:
-        a, b = map(builder.unsigned, inputs)
+    def emit(self, schedule: Schedule, *inputs: View) -> View:
+        a, b = map(schedule.unsigned, inputs)
         try:
             shape = np.broadcast_shapes(a.shape, b.shape)
         except ValueError:
@@ -53,9 +53,9 @@ class Binary(Operator):
             ) from None
         swapped = b.size > a.size
         larger, smaller = (b, a) if swapped else (a, b)
-        result = self.output.new(builder, a, shape, larger.broadcast_to(shape).order)
-        step = self._step(builder, larger, smaller, result, swapped)
-        return emit_broadcast(builder, step, type(self).__name__.lower(), result, larger, smaller)
+        result = self.output.new(schedule, a, shape, larger.broadcast_to(shape).order)
+        step = self._step(schedule, larger, smaller, result, swapped)
+        return emit_broadcast(schedule, step, type(self).__name__.lower(), result, larger, smaller)
 
 
 class Add(Binary):
@@ -64,22 +64,22 @@ class Add(Binary):
     signs: ClassVar[tuple[int, int]] = (1, 1)
 
     def _step(
-        self, builder: Builder, a: View, b: View, result: View, swapped: bool
-    ) -> kernels.RowStep:
+        self, schedule: Schedule, a: View, b: View, result: View, swapped: bool
+    ) -> native.RowStep:
         assert a.scale and b.scale and result.scale
         signs = self.signs[::-1] if swapped else self.signs
         ratios = [signs[0] * a.scale / result.scale, signs[1] * b.scale / result.scale]
         # The margin keeps a ratio just under a power of two from rounding up to it.
         exponent = math.frexp(max(map(abs, ratios)) * (1 + 2**-NARROW_BITS))[1]
-        isa, shift = builder.isa, min(NARROW_BITS - exponent, LARGEST_SHIFT)
+        isa, shift = schedule.isa, min(NARROW_BITS - exponent, LARGEST_SHIFT)
         if shift < SMALLEST_SHIFT:
-            isa, shift = runtime.PORTABLE, max(WIDE_BITS - exponent, 0)
+            isa, shift = settings.PORTABLE, max(WIDE_BITS - exponent, 0)
         unit = 2.0 ** min(shift, WIDE_BITS - exponent)
         first, second = (round(ratio * unit) for ratio in ratios)
         limits = self.output.range(result)
         bias = (limits.zero_point << shift) + (1 << shift >> 1)
         bias -= first * a.unsigned_zero_point + second * b.unsigned_zero_point
-        return kernels.AddStep(isa, first, second, bias, shift, limits.low, limits.high)
+        return native.AddStep(isa, first, second, bias, shift, limits.low, limits.high)
 
 
 class Sub(Add):
@@ -92,24 +92,26 @@ class Mul(Binary):
     """`a * b`: the exact product of the integers, times one float32 multiplier."""
 
     def _step(
-        self, builder: Builder, a: View, b: View, result: View, swapped: bool
-    ) -> kernels.RowStep:
+        self, schedule: Schedule, a: View, b: View, result: View, swapped: bool
+    ) -> native.RowStep:
         assert a.scale and b.scale and result.scale
         multiplier = float(as_multiplier(a.scale * b.scale / result.scale))
         zero_points = (a.unsigned_zero_point, b.unsigned_zero_point)
-        return kernels.MultiplyStep(
-            builder.isa, *zero_points, multiplier, self.output.range(result)
+        return native.MultiplyStep(
+            schedule.isa, *zero_points, multiplier, self.output.range(result)
         )
 
 
 def emit_scale_and_shift(
-    builder: Builder, x: View, gain: Array, shift: Array, output: Output
+    schedule: Schedule, x: View, gain: Array, shift: Array, output: Output
 ) -> View:
     """Return `x * gain + shift` for two arrays of one shape, which broadcast against `x`."""
     shape = np.broadcast_shapes(x.shape, gain.shape)
-    result = output.new(builder, x, shape, x.broadcast_to(shape).order)
+    result = output.new(schedule, x, shape, x.broadcast_to(shape).order)
     assert x.scale and result.scale
     pairs = np.stack([gain * x.scale, shift], -1) / result.scale
-    constants = builder.constant(as_multiplier(pairs).copy().view(FLOAT_PAIR)[..., 0])
-    step = kernels.ScaleAndShiftStep(builder.isa, x.unsigned_zero_point, output.range(result))
-    return emit_broadcast(builder, step, "scale_and_shift", result, builder.unsigned(x), constants)
+    constants = schedule.constant(as_multiplier(pairs).copy().view(FLOAT_PAIR)[..., 0])
+    step = native.ScaleAndShiftStep(schedule.isa, x.unsigned_zero_point, output.range(result))
+    return emit_broadcast(
+        schedule, step, "scale_and_shift", result, schedule.unsigned(x), constants
+    )

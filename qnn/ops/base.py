@@ -7,10 +7,10 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 
 from qnn.arrays import Array, check_shape, overlaps_itself
-from qnn.native import kernels
-from qnn.native.builder import Builder
-from qnn.native.cache import PlanCache
-from qnn.native.view import FLOAT32, View
+from qnn.runtime import native
+from qnn.runtime.cache import PlanCache
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import FLOAT32, View
 from qnn.tensor import QTensor, as_float32, check_dtype, check_scale, check_zero_point
 
 AnyOperator = TypeVar("AnyOperator", bound="Operator")
@@ -33,11 +33,11 @@ class StandIn(abc.ABC):
 
 
 class _Prepared(NamedTuple):
-    program: kernels.Program
+    program: native.Program
     result: View
 
 
-class Operator(kernels.OperatorCall, abc.ABC):
+class Operator(native.OperatorCall, abc.ABC):
     """`op(x)` returns the result in a new tensor, or in `out=`. Any number of threads may call it.
 
     A subclass stores its arguments as public attributes, calls `__init__` and defines `emit`.
@@ -70,7 +70,7 @@ class Operator(kernels.OperatorCall, abc.ABC):
         """Pack what no input affects."""
 
     @abc.abstractmethod
-    def emit(self, builder: Builder, *inputs: View) -> View:
+    def emit(self, schedule: Schedule, *inputs: View) -> View:
         """Check the inputs' shapes, append the steps, and return the result."""
 
     def variant(self: AnyOperator, **attributes: Any) -> AnyOperator:
@@ -83,36 +83,36 @@ class Operator(kernels.OperatorCall, abc.ABC):
     def _first_call(
         self, inputs: tuple[Any, ...], out: Any, key: object, arrays: tuple[Array, ...]
     ) -> Any:
-        """Take a call that has no plan; kernels/calling.pxi takes the others."""
+        """Take a call that has no plan; runtime/calling.pxi takes the others."""
         if (stand_in := _first_stand_in(*inputs, out)) is not None:
             return stand_in.record(self, inputs, out)
         if self.takes_floats and any(map(_needs_conversion, inputs)):
             name = f"x of {type(self).__name__}"
             return self(*(as_float32(x, name) for x in inputs), out=out)
-        return kernels.call_prepared(self, self._plan(key, inputs, out), key, arrays, out)
+        return native.call_prepared(self, self._plan(key, inputs, out), key, arrays, out)
 
     def setup(self, *inputs: Any, out: Any = None) -> None:
         """Bind inputs for `run`, planning only if their layout or quantization has changed."""
         if out is None and self.arity == len(inputs) - 1:
             inputs, out = inputs[:-1], inputs[-1]
-        key, arrays = kernels.describe(inputs, out)
+        key, arrays = native.describe(inputs, out)
         if self._bound is not None and key == self._last_setup[0]:
             prepared, previous, places, result = self._bound
             if out is None:
-                if places.startswith(kernels.locate(arrays)):  # the output's place comes last
+                if places.startswith(native.locate(arrays)):  # the output's place comes last
                     self.stats.skipped += 1
                     return
-                if kernels.any_view_of(previous[-1], arrays):  # the last result is being fed back
+                if native.any_view_of(previous[-1], arrays):  # the last result is being fed back
                     result = None
         else:
             prepared, result = self._plans.get(key) or self._plan(key, inputs, out), None
             prepared.program.reserve()
         if out is None:
             arrays += prepared.program.allocate_outputs() if result is None else previous[-1:]
-        state = (key, kernels.locate(arrays))
-        kernels.count_setup(self, state, self._last_setup, arrays, out)
+        state = (key, native.locate(arrays))
+        native.count_setup(self, state, self._last_setup, arrays, out)
         if out is not None or result is None:
-            result = kernels.wrap_result(QTensor, arrays[-1], prepared.result, out)
+            result = native.wrap_result(QTensor, arrays[-1], prepared.result, out)
         self._last_setup, self._bound = state, (prepared, arrays, state[1], result)
 
     def run(self) -> Any:
@@ -120,7 +120,7 @@ class Operator(kernels.OperatorCall, abc.ABC):
         if self._bound is None:
             raise ValueError(f"{type(self).__name__}.run() needs an input x: call setup(x) first")
         prepared, arrays, places, result = self._bound
-        if kernels.locate(arrays) != places:
+        if native.locate(arrays) != places:
             self._bound = None
             raise ValueError("x or out was resized or made read-only after setup: call setup again")
         prepared.program.run(arrays)
@@ -130,17 +130,17 @@ class Operator(kernels.OperatorCall, abc.ABC):
         if _first_stand_in(*inputs, out) is not None:
             raise TypeError("setup and run cannot be traced: call the operator, as in op(x)")
         self._check_inputs(inputs)
-        builder = Builder()
+        schedule = Schedule()
         views = [
-            builder.input(x)
+            schedule.input(x)
             if self.takes_floats
-            else builder.input(x.values).quantized(x.scale, int(x.zero_point))
+            else schedule.input(x.values).quantized(x.scale, int(x.zero_point))
             for x in inputs
         ]
-        result = self.emit(builder, *views)
-        builder.output(result, None if out is None else _check_out(out, result).strides)
+        result = self.emit(schedule, *views)
+        schedule.output(result, None if out is None else _check_out(out, result).strides)
         # Fused steps work in the output's memory, which `out` may share with a later operand.
-        plan = builder.link(self._arenas, fusion=out is None or len(inputs) == 1)
+        plan = schedule.link(self._arenas, fusion=out is None or len(inputs) == 1)
         return self._plans.add(key, _Prepared(plan.program, result))
 
     def _check_inputs(self, inputs: tuple[Any, ...]) -> None:
@@ -178,7 +178,7 @@ class Operator(kernels.OperatorCall, abc.ABC):
                 raise ValueError(f"out overlaps an input; it must {allowed}have its own memory")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return kernels.OperatorCall.__new__, (type(self),), self.__getstate__()
+        return native.OperatorCall.__new__, (type(self),), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}

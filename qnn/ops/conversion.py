@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from qnn.native.builder import Builder
-from qnn.native.view import View
 from qnn.ops.base import Operator
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import View
 from qnn.tensor import (
     check_dtype,
     check_scale,
@@ -28,12 +28,12 @@ class Quantize(Operator):
         self.zero_point: int = check_zero_point(output_zero_point, "output_zero_point", self.dtype)
         super().__init__()
 
-    def emit(self, builder: Builder, *inputs: View) -> View:
-        return emit_quantize(builder, inputs[0], self.scale, self.zero_point, self.dtype)
+    def emit(self, schedule: Schedule, *inputs: View) -> View:
+        return emit_quantize(schedule, inputs[0], self.scale, self.zero_point, self.dtype)
 
 
 class Dequantize(Operator):
     """`qnn.dequantize` of a tensor with one scale."""
 
-    def emit(self, builder: Builder, *inputs: View) -> View:
-        return emit_dequantize(builder, inputs[0])
+    def emit(self, schedule: Schedule, *inputs: View) -> View:
+        return emit_dequantize(schedule, inputs[0])

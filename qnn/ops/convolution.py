@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from qnn.arrays import Shape
-from qnn.native.builder import Builder
-from qnn.native.view import FLOAT32, INT32, View
+from qnn.kernels.convolution.filter import Filter
+from qnn.kernels.convolution.geometry import Geometry
 from qnn.ops import arguments
 from qnn.ops.arguments import Padding, Sizes
 from qnn.ops.base import Operator
-from qnn.ops.filters.filter import Filter
-from qnn.ops.filters.geometry import Geometry
 from qnn.ops.requantization import Activation, Output, Requantization, check_output, requantization
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import FLOAT32, INT32, View
 from qnn.tensor import QTensor
 
 # A model may ask a layer for its real results, or for its bare sums, in place of bytes.
@@ -35,12 +35,14 @@ class Weighted(Operator):
     def _create(self) -> None:
         self._filter = Filter(self.weight, self.geometry)
 
-    def _new_result(self, builder: Builder, x: View, pixels: Shape) -> tuple[View, Requantization]:
+    def _new_result(
+        self, schedule: Schedule, x: View, pixels: Shape
+    ) -> tuple[View, Requantization]:
         shape = (*pixels, self.weight.shape[0])
         if self.output.dtype is not None and self.output.dtype.itemsize > 1:
-            result, limits = builder.new(shape, self.output.dtype), None
+            result, limits = schedule.new(shape, self.output.dtype), None
         else:
-            result = self.output.new(builder, x, shape)
+            result = self.output.new(schedule, x, shape)
             limits = self.output.range(result)
         return result, requantization(x.scale, self.weight, self.bias, result.scale or 1, limits)
 
@@ -63,13 +65,13 @@ class Linear(Weighted):
             arguments.check_weight(weight, "out, in"), bias, output, Geometry((), (), ())
         )
 
-    def emit(self, builder: Builder, *inputs: View) -> View:
+    def emit(self, schedule: Schedule, *inputs: View) -> View:
         (x,) = inputs
         arguments.check_channels(x, self.weight.shape[1], self)
-        rows = builder.reshape(builder.unsigned(x), (math.prod(x.shape[:-1]), x.shape[-1]))
-        result, parameters = self._new_result(builder, x, rows.shape[:1])
-        self._filter.emit(builder, rows, (), result, parameters)
-        return builder.reshape(result, (*x.shape[:-1], result.shape[-1]))
+        rows = schedule.reshape(schedule.unsigned(x), (math.prod(x.shape[:-1]), x.shape[-1]))
+        result, parameters = self._new_result(schedule, x, rows.shape[:1])
+        self._filter.emit(schedule, rows, (), result, parameters)
+        return schedule.reshape(result, (*x.shape[:-1], result.shape[-1]))
 
 
 class Conv(Weighted):
@@ -103,13 +105,13 @@ class Conv(Weighted):
         output = check_output(output_scale, output_zero_point, output_dtype, activation)
         super().__init__(weight, bias, output, geometry)
 
-    def _checked_input(self, builder: Builder, x: View) -> View:
+    def _checked_input(self, schedule: Schedule, x: View) -> View:
         arguments.check_rank(x, self.rank, self)
         arguments.check_channels(x, self.weight.shape[-1] * self.geometry.groups, self)
-        return builder.unsigned(x)
+        return schedule.unsigned(x)
 
-    def emit(self, builder: Builder, *inputs: View) -> View:
-        x = self._checked_input(builder, *inputs)
+    def emit(self, schedule: Schedule, *inputs: View) -> View:
+        x = self._checked_input(schedule, *inputs)
         reach, stride = self.geometry.reach, self.geometry.stride
         padding = arguments.resolve_padding(self.padding, x.shape[1:-1], reach, stride)
         sizes = [
@@ -120,8 +122,8 @@ class Conv(Weighted):
             raise ValueError(
                 f"x of shape {x.shape} is smaller than the kernel, which spans {reach}"
             )
-        result, parameters = self._new_result(builder, x, (x.shape[0], *sizes))
-        self._filter.emit(builder, x, padding, result, parameters)
+        result, parameters = self._new_result(schedule, x, (x.shape[0], *sizes))
+        self._filter.emit(schedule, x, padding, result, parameters)
         return result
 
 
@@ -165,8 +167,8 @@ class ConvTranspose(Conv):
             part = QTensor._trusted(values, weight.scale, weight.zero_point, weight.axis)
             self._phases.append((phase, lags, Filter(part, own)))
 
-    def emit(self, builder: Builder, *inputs: View) -> View:
-        x = builder.contiguous(self._checked_input(builder, *inputs))
+    def emit(self, schedule: Schedule, *inputs: View) -> View:
+        x = schedule.contiguous(self._checked_input(schedule, *inputs))
         stride, reach = np.array(self.geometry.stride), np.array(self.geometry.reach)
         length = np.array(x.shape[1:-1])
         full = (length - 1) * stride + reach + self.output_padding
@@ -177,7 +179,7 @@ class ConvTranspose(Conv):
             before, cropped = np.array(self.padding)[:, 0], np.sum(self.padding, axis=1)
         if (full - cropped).min() < 1 or length.min() < 1:
             raise ValueError(f"x of shape {x.shape} leaves no output with padding {self.padding}")
-        result, parameters = self._new_result(builder, x, (x.shape[0], *(full - cropped).tolist()))
+        result, parameters = self._new_result(schedule, x, (x.shape[0], *(full - cropped).tolist()))
         for phase, lags, part in self._phases:
             first = (phase - before) % stride
             cuts = map(slice, first.tolist(), [None] * self.rank, stride.tolist())
@@ -190,7 +192,7 @@ class ConvTranspose(Conv):
             right = stop - start - left - (high - low)
             read = x[(slice(None), *map(slice, low.tolist(), high.tolist()))]
             padding = tuple(zip(left.tolist(), right.tolist(), strict=True))
-            part.emit(builder, read, padding, outputs, parameters)
+            part.emit(schedule, read, padding, outputs, parameters)
         return result
 
 

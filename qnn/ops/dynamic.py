@@ -6,21 +6,21 @@ from typing import Any
 import numpy as np
 
 from qnn.arrays import Array
-from qnn.native import kernels
-from qnn.native.builder import Builder
-from qnn.native.view import FLOAT32, UINT8, View
+from qnn.kernels.convolution.bounds import INT32_LIMIT
 from qnn.ops import arguments
 from qnn.ops.base import Operator
 from qnn.ops.convolution import SUMS, Linear
-from qnn.ops.filters.bounds import INT32_LIMIT
 from qnn.ops.reductions import emit_by_row
+from qnn.runtime import native
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import FLOAT32, UINT8, View
 from qnn.tensor import AFFINE, QTensor, as_float32
 
 
 def _weight_sums(weight: QTensor) -> Array:
     """Return the sum of each output's weights, and the sum of their magnitudes."""
     zero_points = np.full(weight.shape[0], weight.zero_point, np.int16)
-    return kernels.weight_sums(kernels.centre_weights(weight.values[:, None], zero_points)[:, 0])
+    return native.weight_sums(native.centre_weights(weight.values[:, None], zero_points)[:, 0])
 
 
 def sums_fit(weight: QTensor) -> bool:
@@ -52,20 +52,20 @@ class DynamicLinear(Operator):
         self._product = Linear(weight, output_scale=1, output_zero_point=0).variant(output=SUMS)
         self._weight_sums = _weight_sums(weight)[0]
 
-    def emit(self, builder: Builder, *inputs: View) -> View:
+    def emit(self, schedule: Schedule, *inputs: View) -> View:
         (x,) = inputs
         outputs, length = self.weight.shape
         arguments.check_channels(x, length, self)
         count = math.prod(x.shape[:-1])
-        rows = builder.contiguous(builder.reshape(x, (count, length)))
-        integers, affine = builder.new(rows.shape, UINT8), builder.new((count,), AFFINE)
-        step = kernels.QuantizeRowsStep(builder.isa, length)
-        emit_by_row(builder, step, "quantize_rows", rows.size / 2, integers, rows, affine)
+        rows = schedule.contiguous(schedule.reshape(x, (count, length)))
+        integers, affine = schedule.new(rows.shape, UINT8), schedule.new((count,), AFFINE)
+        step = native.QuantizeRowsStep(schedule.isa, length)
+        emit_by_row(schedule, step, "quantize_rows", rows.size / 2, integers, rows, affine)
 
-        sums = self._product.emit(builder, integers.quantized(1.0))
-        result = builder.new(sums.shape, FLOAT32)
+        sums = self._product.emit(schedule, integers.quantized(1.0))
+        result = schedule.new(sums.shape, FLOAT32)
         scales = np.full(outputs, self.weight.scale)
         bias = np.zeros(outputs) if self.bias is None else self.bias
-        finish = kernels.DequantizeRowsStep(builder.isa, self._weight_sums, scales, bias)
-        emit_by_row(builder, finish, "dequantize_rows", sums.size / 2, result, sums, affine)
-        return builder.reshape(result, (*x.shape[:-1], outputs))
+        finish = native.DequantizeRowsStep(schedule.isa, self._weight_sums, scales, bias)
+        emit_by_row(schedule, finish, "dequantize_rows", sums.size / 2, result, sums, affine)
+        return schedule.reshape(result, (*x.shape[:-1], outputs))

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from qnn.arrays import MAX_RANK, Shape
-from qnn.native import kernels
-from qnn.native.builder import Builder
-from qnn.native.view import View, loop_nest
 from qnn.ops import arguments
 from qnn.ops.activations import emit_requantize
 from qnn.ops.arguments import Padding, Pairs
 from qnn.ops.base import Operator
 from qnn.ops.requantization import Output, check_output
+from qnn.runtime import native
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import View, loop_nest
 from qnn.tensor import quantize
 
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -39,38 +39,38 @@ def joined_shape(parts: Sequence[View], axis: int) -> Shape:
     return (*shape[:axis], sum(x.shape[axis] for x in parts), *shape[axis + 1 :])
 
 
-def _stored_alike(builder: Builder, parts: Sequence[View]) -> Sequence[View]:
-    return [builder.unsigned(x) for x in parts] if any(x.flipped for x in parts) else parts
+def _stored_alike(schedule: Schedule, parts: Sequence[View]) -> Sequence[View]:
+    return [schedule.unsigned(x) for x in parts] if any(x.flipped for x in parts) else parts
 
 
-def emit_concat(builder: Builder, parts: Sequence[View], axis: int) -> View:
+def emit_concat(schedule: Schedule, parts: Sequence[View], axis: int) -> View:
     """Join views of one dtype and quantization, in the memory order of the largest."""
-    shape, parts = joined_shape(parts, axis), _stored_alike(builder, parts)
+    shape, parts = joined_shape(parts, axis), _stored_alike(schedule, parts)
     leader = max(parts, key=lambda x: x.size)
-    result, start = builder.new_like(leader, shape, leader.order), 0
+    result, start = schedule.new_like(leader, shape, leader.order), 0
     for x in parts:
-        builder.copy_into(_cut(result, axis, start, x.shape[axis]), x)
+        schedule.copy_into(_cut(result, axis, start, x.shape[axis]), x)
         start += x.shape[axis]
     return result
 
 
-def _emit_interleave(builder: Builder, a: View, b: View, planes: int) -> View:
+def _emit_interleave(schedule: Schedule, a: View, b: View, planes: int) -> View:
     """Return a byte of each plane in turn. A third and a fourth follow `b` as that follows `a`."""
     last, length = a.ndim - 1, a.shape[-1]
     order = [*(axis for axis in a.order if axis != last), last]
-    result = builder.new_like(a, (*a.shape[:-1], planes * length), order)
-    step = kernels.InterleaveStep(builder.isa, length, planes)
+    result = schedule.new_like(a, (*a.shape[:-1], planes * length), order)
+    step = native.InterleaveStep(schedule.isa, length, planes)
     step.loop_over(*loop_nest(*(_cut(x, last, 0, 1) for x in (result, a, b))))
-    builder.emit(step, "interleave", result, a, b, cycles=result.size / 8)
+    schedule.emit(step, "interleave", result, a, b, cycles=result.size / 8)
     return result
 
 
-def emit_interleaved_stack(builder: Builder, a: View, b: View, axis: int) -> View:
+def emit_interleaved_stack(schedule: Schedule, a: View, b: View, axis: int) -> View:
     """Stack 8-bit views on a new axis before `axis`, which is innermost in memory, then `axis`."""
     order = [*(other for other in a.order if other != axis), axis]
-    halves = [x.transpose(order) for x in _stored_alike(builder, (a, b))]
-    a, b = (x if x.strides[-1] == 1 else builder.copy(x) for x in halves)
-    pairs = builder.reshape(_emit_interleave(builder, a, b, 2), (*a.shape, 2))
+    halves = [x.transpose(order) for x in _stored_alike(schedule, (a, b))]
+    a, b = (x if x.strides[-1] == 1 else schedule.copy(x) for x in halves)
+    pairs = schedule.reshape(_emit_interleave(schedule, a, b, 2), (*a.shape, 2))
     axes = np.argsort(order).tolist()
     return pairs.transpose([*axes[:axis], a.ndim, *axes[axis:]])
 
@@ -83,17 +83,17 @@ def has_enough_to_repeat(shape: Shape, widths: Sequence[tuple[int, int]], mode: 
 
 
 def emit_pad(
-    builder: Builder, x: View, widths: Sequence[tuple[int, int]], mode: str, fill: int
+    schedule: Schedule, x: View, widths: Sequence[tuple[int, int]], mode: str, fill: int
 ) -> View:
     """Pad an 8-bit view and keep its memory order. `fill` is the integer of the constant mode."""
     if mode == "constant":
         order, byte = x.order, (fill + 128 * x.flipped) % 256
-        padded = builder.pad(x.transpose(order), [widths[axis] for axis in order], byte)
+        padded = schedule.pad(x.transpose(order), [widths[axis] for axis in order], byte)
         return padded.transpose(np.argsort(order).tolist())
     shape = tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True))
-    result = builder.new_like(x, shape, x.order)
+    result = schedule.new_like(x, shape, x.order)
     inside = [slice(pair[0], pair[0] + size) for size, pair in zip(x.shape, widths, strict=True)]
-    builder.copy_into(result[tuple(inside)], x)
+    schedule.copy_into(result[tuple(inside)], x)
     for axis in x.order[::-1]:
         inside[axis] = slice(None)
         part, (before, after) = result[tuple(inside)], widths[axis]
@@ -103,8 +103,8 @@ def emit_pad(
             "reflect": (2 * before, end - 2, -1),
             "wrap": (end - before, before, 1),
         }[mode]
-        builder.copy_into(_cut(part, axis, 0, before), _cut(part, axis, first, before, step))
-        builder.copy_into(_cut(part, axis, end, after), _cut(part, axis, second, after, step))
+        schedule.copy_into(_cut(part, axis, 0, before), _cut(part, axis, first, before, step))
+        schedule.copy_into(_cut(part, axis, end, after), _cut(part, axis, second, after, step))
     return result
 
 
@@ -131,7 +131,7 @@ class Concat(Operator):
         self.output = check_output(output_scale, output_zero_point, output_dtype, optional=True)
         super().__init__()
 
-    def emit(self, builder: Builder, *inputs: View) -> View:
+    def emit(self, schedule: Schedule, *inputs: View) -> View:
         first, axis = inputs[0], arguments.check_dim(self.dim, inputs[0], self)
         if (
             self.output.scale is None
@@ -141,9 +141,9 @@ class Concat(Operator):
             raise ValueError(
                 f"Concat needs output_scale and output_zero_point: its inputs have {found}"
             )
-        result = self.output.new(builder, first, ())
+        result = self.output.new(schedule, first, ())
         output = Output(result.scale, result.zero_point, result.dtype)
-        return emit_concat(builder, [emit_requantize(builder, x, output) for x in inputs], axis)
+        return emit_concat(schedule, [emit_requantize(schedule, x, output) for x in inputs], axis)
 
 
 class ChannelShuffle(Operator):
@@ -153,7 +153,7 @@ class ChannelShuffle(Operator):
         self.groups = arguments.check_int(groups, "groups")
         super().__init__()
 
-    def emit(self, builder: Builder, *inputs: View) -> View:
+    def emit(self, schedule: Schedule, *inputs: View) -> View:
         (x,), groups = inputs, self.groups
         if not x.ndim or x.shape[-1] % groups:
             raise ValueError(
@@ -165,10 +165,10 @@ class ChannelShuffle(Operator):
             while groups % planes == 0 and x.strides[-1] == 1:
                 length, groups = shape[-1] // planes, groups // planes
                 x = _emit_interleave(
-                    builder, _cut(x, last, 0, length), _cut(x, last, length, length), planes
+                    schedule, _cut(x, last, 0, length), _cut(x, last, length, length), planes
                 )
-        grouped = builder.reshape(x, (*shape[:-1], groups, shape[-1] // groups))
-        return builder.reshape(grouped.transpose((*range(last), -1, -2)), shape)
+        grouped = schedule.reshape(x, (*shape[:-1], groups, shape[-1] // groups))
+        return schedule.reshape(grouped.transpose((*range(last), -1, -2)), shape)
 
 
 def _check_width(value: Any) -> int:
@@ -200,11 +200,11 @@ class Pad(Operator):
         assert not isinstance(pairs, str)
         return pairs if every_axis else ((0, 0), *pairs, (0, 0))
 
-    def emit(self, builder: Builder, *inputs: View) -> View:
+    def emit(self, schedule: Schedule, *inputs: View) -> View:
         (x,) = inputs
         widths, mode = self.widths(x.ndim), PAD_MODES[self.mode]
         if mode != "constant" and not has_enough_to_repeat(x.shape, widths, mode):
             raise ValueError(f"x of shape {x.shape} is too small to {self.mode} by {self.padding}")
         assert x.scale is not None
         fill = quantize(self.value, x.scale, x.zero_point, x.dtype).values.item()
-        return emit_pad(builder, x, widths, mode, fill)
+        return emit_pad(schedule, x, widths, mode, fill)

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from qnn.arrays import Array, Shape
-from qnn.native import kernels, runtime
-from qnn.native.builder import Builder
-from qnn.native.view import View, dense_strides
 from qnn.ops import arguments
 from qnn.ops.arguments import Padding, Sizes
 from qnn.ops.base import Operator
 from qnn.ops.requantization import Output, check_output
+from qnn.runtime import native, settings
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import View, dense_strides
 
 NARROW_WINDOW = 1 << 23  # pixels whose sum fits int32
 WIDEST_JOINED_STRIDE = 64  # bytes; beyond, the dropped results cost more than a call a pixel
@@ -41,17 +41,17 @@ class Pool(Operator):
     def _windows(self, axis: int, size: int) -> tuple[Array, Array, Array]:
         """Return each output's first input, its number of inputs, and its divisor."""
 
-    def emit(self, builder: Builder, *inputs: View) -> View:
+    def emit(self, schedule: Schedule, *inputs: View) -> View:
         (x,) = inputs
         arguments.check_rank(x, self.rank, self)
         if 0 in x.shape[1:-1]:
             raise ValueError(f"x of {type(self).__name__} has no pixels: its shape is {x.shape}")
         windows = [self._windows(axis, size) for axis, size in enumerate(x.shape[1:-1])]
         shape = (x.shape[0], *(len(first) for first, _, _ in windows), x.shape[-1])
-        x = builder.unsigned(x)
+        x = schedule.unsigned(x)
         if x.strides[-1] != 1 and x.shape[-1] > 1:
-            x = builder.copy(x)
-        result = (self.output or Output()).new(builder, x, shape)
+            x = schedule.copy(x)
+        result = (self.output or Output()).new(schedule, x, shape)
 
         axes = list(zip(windows, x.strides[1:], self.dilation, strict=False))
         tables = [
@@ -62,8 +62,8 @@ class Pool(Operator):
         if self.rank == 1:
             tables, steps = [np.array([[0, 1, 1]]), *tables], [0, *steps]
         area = int(tables[0][:, 1].max()) * int(tables[1][:, 1].max())
-        isa = builder.isa if area < NARROW_WINDOW else runtime.PORTABLE
-        step = kernels.PoolStep(isa, tables[0], tables[1], shape[-1], *steps)
+        isa = schedule.isa if area < NARROW_WINDOW else settings.PORTABLE
+        step = native.PoolStep(isa, tables[0], tables[1], shape[-1], *steps)
         if self.output is not None:
             assert x.scale and result.scale
             ratio = float(arguments.as_multiplier(x.scale / result.scale))
@@ -74,7 +74,7 @@ class Pool(Operator):
         step.loop_over(grid, [dense_strides(grid, shape[-1]), (x.strides[0], 0, 0)])
         cycles = np.prod(grid) * (15 + area * shape[-1] / (16 if self.output is None else 8))
         kernel = "max_pool" if self.output is None else "average_pool"
-        builder.emit(step, kernel, result, x, cycles=float(cycles), takes_followers=True)
+        schedule.emit(step, kernel, result, x, cycles=float(cycles), takes_followers=True)
         return result
 
 
@@ -222,13 +222,13 @@ class GlobalAvgPool(AdaptiveAvgPool):
         self.keepdim = bool(keepdim)
         super().__init__(1, **output)
 
-    def emit(self, builder: Builder, *inputs: View) -> View:
+    def emit(self, schedule: Schedule, *inputs: View) -> View:
         (x,) = inputs
         if x.ndim < 3:
             raise ValueError(
                 f"x of GlobalAvgPool must have 3 or more dimensions, got shape {x.shape}"
             )
         batch, *sizes, channels = x.shape
-        pixels = builder.reshape(x, (batch, int(np.prod(sizes)), channels))
+        pixels = schedule.reshape(x, (batch, int(np.prod(sizes)), channels))
         kept = [1] * len(sizes) * self.keepdim
-        return builder.reshape(super().emit(builder, pixels), (batch, *kept, channels))
+        return schedule.reshape(super().emit(schedule, pixels), (batch, *kept, channels))

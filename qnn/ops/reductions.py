@@ -6,60 +6,60 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from qnn.arrays import MAX_RANK
-from qnn.native import kernels
-from qnn.native.builder import Builder
-from qnn.native.view import FLOAT32, INT8, View
 from qnn.ops import arguments
 from qnn.ops.base import Operator
 from qnn.ops.requantization import Output, check_output
+from qnn.runtime import native
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import FLOAT32, INT8, View
 
 INT64 = np.dtype(np.int64)
 
 
 def emit_by_row(
-    builder: Builder, step: kernels.LoopStep, kernel: str, cycles: float, *operands: View
+    schedule: Schedule, step: native.LoopStep, kernel: str, cycles: float, *operands: View
 ) -> None:
     """Append a step that loops over the first axis of its operands, the output first."""
     step.loop_over(operands[0].shape[:1], [view.strides[:1] for view in operands])
-    builder.emit(step, kernel, *operands, cycles=cycles, takes_followers=True)
+    schedule.emit(step, kernel, *operands, cycles=cycles, takes_followers=True)
 
 
-def _as_rows(builder: Builder, x: View, axis: int) -> tuple[View, list[int]]:
+def _as_rows(schedule: Schedule, x: View, axis: int) -> tuple[View, list[int]]:
     """Return a contiguous matrix whose rows run along `axis`, and the order of its axes."""
     order = [*(other for other in x.order if other != axis), axis]
-    rows = builder.contiguous(builder.unsigned(x).transpose(order))
-    return builder.reshape(rows, (math.prod(rows.shape[:-1]), x.shape[axis])), order
+    rows = schedule.contiguous(schedule.unsigned(x).transpose(order))
+    return schedule.reshape(rows, (math.prod(rows.shape[:-1]), x.shape[axis])), order
 
 
-def _from_rows(builder: Builder, rows: View, x: View, order: list[int], length: int) -> View:
+def _from_rows(schedule: Schedule, rows: View, x: View, order: list[int], length: int) -> View:
     shape = (*(x.shape[axis] for axis in order[:-1]), length)
-    return builder.reshape(rows, shape).transpose(np.argsort(order).tolist())
+    return schedule.reshape(rows, shape).transpose(np.argsort(order).tolist())
 
 
-def emit_arg_max(builder: Builder, x: View, axis: int) -> View:
+def emit_arg_max(schedule: Schedule, x: View, axis: int) -> View:
     """Return the first index of the maximum as int64, with `axis` kept at size 1."""
-    rows, order = _as_rows(builder, x, axis)
+    rows, order = _as_rows(schedule, x, axis)
     count, length = rows.shape
     if not length:
         raise ValueError(f"axis {axis} is empty, so it has no maximum")
-    result, rows = builder.new((count, 1), INT64), builder.with_slack(rows, kernels.SPARE_BYTES)
-    step = kernels.ArgMaxStep(builder.isa, length)
-    emit_by_row(builder, step, "arg_max", count * (4 + length / 16), result, rows)
-    return _from_rows(builder, result, x, order, 1)
+    result, rows = schedule.new((count, 1), INT64), schedule.with_slack(rows, native.SPARE_BYTES)
+    step = native.ArgMaxStep(schedule.isa, length)
+    emit_by_row(schedule, step, "arg_max", count * (4 + length / 16), result, rows)
+    return _from_rows(schedule, result, x, order, 1)
 
 
-def emit_softmax(builder: Builder, x: View, axis: int, output: Output | None) -> View:
+def emit_softmax(schedule: Schedule, x: View, axis: int, output: Output | None) -> View:
     """Without an `output`, the probabilities are float32."""
-    rows, order = _as_rows(builder, x, axis)
+    rows, order = _as_rows(schedule, x, axis)
     count, length = rows.shape
-    result = output.new(builder, x, rows.shape) if output else builder.new(rows.shape, FLOAT32)
+    result = output.new(schedule, x, rows.shape) if output else schedule.new(rows.shape, FLOAT32)
     powers = np.exp(np.arange(-255, 1) * np.float64(x.scale)).astype(FLOAT32)
     counts = np.rint(powers * 2.0 ** (62 - length.bit_length()))  # a row's sum fits int64
-    step = kernels.SoftmaxStep(
-        builder.isa, length, powers, counts, result.scale, result.unsigned_zero_point
+    step = native.SoftmaxStep(
+        schedule.isa, length, powers, counts, result.scale, result.unsigned_zero_point
     )
-    emit_by_row(builder, step, "softmax", count * (60 + length), result, rows)
-    return _from_rows(builder, result, x, order, length)
+    emit_by_row(schedule, step, "softmax", count * (60 + length), result, rows)
+    return _from_rows(schedule, result, x, order, length)
 
 
 class Softmax(Operator):
@@ -80,9 +80,9 @@ class Softmax(Operator):
         self.output = check_output(output_scale, output_zero_point, output_dtype, optional=True)
         super().__init__()
 
-    def emit(self, builder: Builder, *inputs: View) -> View:
+    def emit(self, schedule: Schedule, *inputs: View) -> View:
         (x,), output = inputs, self.output
         if output.scale is None:
             dtype = x.dtype if output.dtype is None else output.dtype
             output = Output(1 / 256, -128 if dtype == INT8 else 0, dtype)
-        return emit_softmax(builder, x, arguments.check_dim(self.dim, x, self), output)
+        return emit_softmax(schedule, x, arguments.check_dim(self.dim, x, self), output)

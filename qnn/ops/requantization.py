@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from qnn.arrays import Array, DType, Shape
-from qnn.native.builder import Builder
-from qnn.native.view import INT8, UINT8, View
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import INT8, UINT8, View
 from qnn.tensor import QTensor, check_dtype, check_scale, check_zero_point
 
 Activation = str | tuple[float, float] | None
@@ -41,7 +41,7 @@ class Output:
     bounds: tuple[float, float] = ACTIVATIONS[None]
 
     def new(
-        self, builder: Builder, x: View, shape: Shape, order: Sequence[int] | None = None
+        self, schedule: Schedule, x: View, shape: Shape, order: Sequence[int] | None = None
     ) -> View:
         """Return memory for the result of an operator whose input is `x`."""
         dtype = x.dtype if self.dtype is None else self.dtype
@@ -49,7 +49,7 @@ class Output:
             zero_point = x.unsigned_zero_point - 128 * (dtype == INT8)
         else:
             zero_point = check_zero_point(self.zero_point, "output_zero_point", dtype)
-        return builder.new(shape, dtype, order).quantized(self.scale or x.scale, zero_point)
+        return schedule.new(shape, dtype, order).quantized(self.scale or x.scale, zero_point)
 
     def range(self, result: View) -> OutputRange:
         """Clamping commutes with rounding, so the bounds are quantized like any other value."""

@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from qnn.arrays import Array, Shape, check_shape
-from qnn.native import kernels
-from qnn.native.builder import Builder
-from qnn.native.view import View
 from qnn.ops import arguments
 from qnn.ops.activations import emit_requantize
 from qnn.ops.arguments import MAX_SIZE, Sizes
 from qnn.ops.base import Operator
 from qnn.ops.requantization import Output, check_output
+from qnn.runtime import native
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import View
 
 MODES = ("nearest", "nearest-exact", "linear", "bilinear")
 WEIGHT_BITS = 15
@@ -27,38 +27,38 @@ def _blends(positions: Array, stride: int) -> Array:
     return np.stack([first * stride, (first + (weight > 0)) * stride, weight], 1)
 
 
-def emit_resize(builder: Builder, x: View, positions: Sequence[Array], output: Output) -> View:
+def emit_resize(schedule: Schedule, x: View, positions: Sequence[Array], output: Output) -> View:
     """Sample (n, length, c) or (n, h, w, c) at the given positions along each spatial axis.
 
     Between pixels it interpolates; beyond the border it repeats the border.
     """
     shape = (x.shape[0], *map(len, positions), x.shape[-1])
     if len(positions) == 1:
-        image = builder.reshape(x, (x.shape[0], 1, *x.shape[1:]))
-        return builder.reshape(
-            emit_resize(builder, image, [np.zeros(1), *positions], output), shape
+        image = schedule.reshape(x, (x.shape[0], 1, *x.shape[1:]))
+        return schedule.reshape(
+            emit_resize(schedule, image, [np.zeros(1), *positions], output), shape
         )
     positions = [each.clip(0, size - 1) for each, size in zip(positions, x.shape[1:], strict=False)]
     blends = any((each != np.rint(each)).any() for each in positions)
-    x = builder.unsigned(x) if blends else emit_requantize(builder, x, output)
+    x = schedule.unsigned(x) if blends else emit_requantize(schedule, x, output)
     if not blends and all(map(np.array_equal, positions, map(np.arange, x.shape[1:-1]))):
         return x
     if x.strides[-1] != 1 and x.shape[-1] > 1:
-        x = builder.copy(x)
+        x = schedule.copy(x)
     rows, columns = map(_blends, positions, x.strides[1:])
-    step: kernels.ResizeStep
+    step: native.ResizeStep
     if blends:
-        result = output.new(builder, x, shape)
+        result = output.new(schedule, x, shape)
         assert x.scale and result.scale
         ratio = float(arguments.as_multiplier(x.scale / result.scale))
-        step = kernels.BilinearStep(builder.isa, rows, columns, shape[-1])
+        step = native.BilinearStep(schedule.isa, rows, columns, shape[-1])
         step.round_into(x.unsigned_zero_point, ratio, output.range(result))
     else:
-        result = builder.new_like(x, shape)
-        step = kernels.NearestStep(builder.isa, rows, columns, shape[-1])
+        result = schedule.new_like(x, shape)
+        step = native.NearestStep(schedule.isa, rows, columns, shape[-1])
     step.loop_over(shape[:2], [result.strides[:2], (x.strides[0], 0)])
     kernel, cycles = "resize_bilinear" if blends else "resize_nearest", result.size / 4
-    builder.emit(step, kernel, result, x, cycles=cycles, takes_followers=blends)
+    schedule.emit(step, kernel, result, x, cycles=cycles, takes_followers=blends)
     return result
 
 
@@ -116,7 +116,7 @@ class Resize(Operator):
         positions = np.asarray((index + 0.5 * (self.mode != "nearest")) / factor, np.float32)
         return np.asarray(np.floor(positions) if "nearest" in self.mode else positions - 0.5)
 
-    def emit(self, builder: Builder, *inputs: View) -> View:
+    def emit(self, schedule: Schedule, *inputs: View) -> View:
         (x,) = inputs
         arguments.check_rank(x, 1 if x.ndim == 3 else 2, self)
         sizes = x.shape[1:-1]
@@ -128,4 +128,4 @@ class Resize(Operator):
         if 0 in counts:
             raise ValueError(f"scale_factor {self.scale_factor} leaves no pixel of {x.shape}")
         positions = [self._positions(size, *each) for size, each in zip(sizes, target, strict=True)]
-        return emit_resize(builder, x, positions, self.output)
+        return emit_resize(schedule, x, positions, self.output)

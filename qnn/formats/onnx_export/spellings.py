@@ -10,9 +10,9 @@ from string import ascii_lowercase
 import numpy as np
 
 from qnn.graph.ir import Graph, Node
-from qnn.graph.numpy_ops import evaluate
-from qnn.graph.numpy_ops.dtypes import DTYPE_CODES, DTYPES
 from qnn.graph.ranks import Ranks
+from qnn.operations import evaluate
+from qnn.operations.dtypes import DTYPE_CODES, DTYPES
 
 _FLOAT32, _FLOAT64 = (DTYPE_CODES[np.dtype(kind)] for kind in (np.float32, np.float64))
 

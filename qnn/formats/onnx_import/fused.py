@@ -4,7 +4,7 @@ import numpy as np
 
 from qnn.errors import ModelError
 from qnn.formats.onnx_import.operators import Converter, Operator, swish
-from qnn.graph.numpy_ops import ELEMENTWISE
+from qnn.operations import ELEMENTWISE
 
 
 def _activate(node: Operator, x: str, activation: str, values: tuple[float, ...]) -> None:

@@ -13,8 +13,8 @@ from qnn.arrays import Array
 from qnn.errors import ModelError
 from qnn.formats.onnx_import.tensors import dtype_of
 from qnn.graph.ir import Graph, Node, Operand
-from qnn.graph.numpy_ops import reduction
 from qnn.graph.ranks import Ranks
+from qnn.operations import reduction
 
 
 @dataclass

@@ -13,10 +13,10 @@ from qnn.formats.onnx_import import fused, operators, quantized, transformers
 from qnn.formats.onnx_import.operators import Converter, Operator
 from qnn.formats.onnx_import.tensors import onnx, read_attribute, read_info, read_tensor
 from qnn.graph.ir import Graph, Node, TensorInfo
-from qnn.graph.limits import MAX_NODES
-from qnn.graph.numpy_ops import MISFITS, MOVEMENT, OPERATIONS, tflite
 from qnn.graph.ranks import Ranks
 from qnn.graph.validate import validate
+from qnn.operations import MISFITS, MOVEMENT, OPERATIONS, tflite
+from qnn.operations.limits import MAX_NODES
 
 protobuf = import_extra("google.protobuf.message", "onnx")
 

@@ -9,7 +9,7 @@ import numpy as np
 from qnn.arrays import Array, DType, check_shape
 from qnn.errors import ModelError, import_extra
 from qnn.graph.ir import TensorInfo
-from qnn.graph.numpy_ops.dtypes import DTYPES
+from qnn.operations.dtypes import DTYPES
 
 if TYPE_CHECKING:
     import onnx

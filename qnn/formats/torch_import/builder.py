@@ -10,7 +10,7 @@ from qnn.arrays import Array, DType, int64
 from qnn.formats.torch_import.probing import Freedom
 from qnn.formats.torch_import.tracing import Call, Value, numpy_dtype, torch
 from qnn.graph.ir import Graph, Operand
-from qnn.graph.numpy_ops.dtypes import DTYPE_CODES
+from qnn.operations.dtypes import DTYPE_CODES
 
 Translator = Callable[..., Any]
 """From a Builder and an operator's arguments, the name of its result, or a list of names."""

@@ -11,7 +11,7 @@ from qnn.errors import ModelError
 from qnn.graph.ir import Graph, Node
 from qnn.graph.lowering import elementwise, layers, movement, pixels, pools, reductions, resize
 from qnn.graph.lowering.context import Context, Instruction, Unsupported
-from qnn.graph.numpy_ops import MISFITS, MOVEMENT
+from qnn.operations import MISFITS, MOVEMENT
 
 RULES: dict[str, Callable[[Context, Node], Instruction]] = {
     **elementwise.RULES,

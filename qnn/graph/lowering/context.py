@@ -9,10 +9,10 @@ import numpy as np
 from qnn.arrays import Array
 from qnn.errors import ModelError
 from qnn.graph.ir import Graph, Node
-from qnn.graph.numpy_ops import MOVEMENT, SHAPE_READERS
-from qnn.graph.numpy_ops.dtypes import DTYPES
-from qnn.native.view import FLOAT32, INT8, INT32, UINT8, View
+from qnn.operations import MOVEMENT, SHAPE_READERS
+from qnn.operations.dtypes import DTYPES
 from qnn.ops.requantization import ACTIVATIONS, Output
+from qnn.runtime.view import FLOAT32, INT8, INT32, UINT8, View
 from qnn.tensor import QTensor
 
 Emitter = Callable[..., View | tuple[View, ...]]

@@ -8,12 +8,12 @@ from qnn import ops
 from qnn.arrays import Array
 from qnn.graph.ir import Node
 from qnn.graph.lowering.context import Context, Instruction, Unsupported, output_arguments
-from qnn.graph.numpy_ops import ELEMENTWISE, evaluate
-from qnn.native.builder import Builder
-from qnn.native.view import FLOAT32, INT8, INT32, UINT8, View
+from qnn.operations import ELEMENTWISE, evaluate
 from qnn.ops.activations import BYTES, emit_function, emit_requantize, emit_table
 from qnn.ops.arithmetic import Binary, emit_scale_and_shift
 from qnn.ops.requantization import Output
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import FLOAT32, INT8, INT32, UINT8, View
 from qnn.tensor import QTensor, emit_dequantize, emit_quantize
 
 ARITHMETIC = {"Add": ops.Add, "Sub": ops.Sub, "Mul": ops.Mul}
@@ -23,33 +23,33 @@ MOST_TABLE_NODES = 32
 def lower_dequantize(context: Context, node: Node) -> Instruction:
     parameters = context.conversion(node)
 
-    def emit(builder: Builder, x: View) -> View:
+    def emit(schedule: Schedule, x: View) -> View:
         if x.scale is not None:
             raise ValueError("its input is real numbers already")
         if x.dtype not in (UINT8, INT8) or (node.input(2) and x.dtype != parameters.dtype):
             raise Unsupported(f"its input is {x.dtype}")
-        return builder.unsigned(x).quantized(parameters.scale, parameters.zero_point or 0)
+        return schedule.unsigned(x).quantized(parameters.scale, parameters.zero_point or 0)
 
     context.quantized.add(node.output)
     return Instruction((node,), node.inputs[:1], emit, needs_scales=False)
 
 
-def requantized(builder: Builder, x: View, output: Output) -> View:
+def requantized(schedule: Schedule, x: View, output: Output) -> View:
     """Return a float or quantized view in the quantization of `output`."""
     assert output.scale and output.zero_point is not None and output.dtype is not None
     if (x.scale, x.zero_point, x.dtype) == (output.scale, output.zero_point, output.dtype):
         return x
     if x.scale is not None:
-        return emit_requantize(builder, x, output)
+        return emit_requantize(schedule, x, output)
     if x.dtype != FLOAT32:
         raise Unsupported(f"its input is {x.dtype}")
-    return emit_quantize(builder, x, output.scale, output.zero_point, output.dtype)
+    return emit_quantize(schedule, x, output.scale, output.zero_point, output.dtype)
 
 
-def dequantized(builder: Builder, x: View) -> View:
+def dequantized(schedule: Schedule, x: View) -> View:
     """Return a float or quantized view as float32."""
     if x.scale is not None:
-        return emit_dequantize(builder, x)
+        return emit_dequantize(schedule, x)
     if x.dtype != FLOAT32:
         raise Unsupported(f"its input is {x.dtype}")
     return x
@@ -59,8 +59,8 @@ def lower_quantize(context: Context, node: Node) -> Instruction:
     output = context.conversion(node)
     context.bytes.add(node.output)
 
-    def emit(builder: Builder, x: View) -> View:
-        return requantized(builder, x, output).quantized(None)
+    def emit(schedule: Schedule, x: View) -> View:
+        return requantized(schedule, x, output).quantized(None)
 
     return Instruction((node,), node.inputs[:1], emit, needs_scales=False)
 
@@ -99,30 +99,30 @@ def lower_table(context: Context, node: Node) -> Instruction:
             (values[link.output],) = evaluate(link, [values.get(name) for name in link.inputs])
         return values[node.output]
 
-    def emit(builder: Builder, x: View) -> View:
-        x = builder.reshape(x, (1,) * (rank - x.ndim) + x.shape)
-        return emit_function(builder, function, x, output)
+    def emit(schedule: Schedule, x: View) -> View:
+        x = schedule.reshape(x, (1,) * (rank - x.ndim) + x.shape)
+        return emit_function(schedule, function, x, output)
 
     context.quantized.add(node.output)
     return Instruction(chain, (root,), emit)
 
 
-def constant_view(builder: Builder, q: QTensor) -> View:
+def constant_view(schedule: Schedule, q: QTensor) -> View:
     """Return a view of a quantized constant, in the unsigned form that kernels read."""
-    view = builder.constant(q.astype(UINT8).values).quantized(q.scale, q.zero_point)
+    view = schedule.constant(q.astype(UINT8).values).quantized(q.scale, q.zero_point)
     return replace(view, dtype=q.dtype, flipped=q.dtype == INT8)
 
 
 def _emit_with_scalar(
-    builder: Builder, operator: Binary, x: View, constants: list[QTensor | None]
+    schedule: Schedule, operator: Binary, x: View, constants: list[QTensor | None]
 ) -> View:
     """Emit a table, which can fuse onto the step before, of the operator's own results."""
     assert x.scale is not None
     every_byte = QTensor(BYTES.astype(UINT8), x.scale, x.unsigned_zero_point)
     results = operator(*(q or every_byte for q in constants))
-    x = builder.reshape(x, np.broadcast_shapes(*(q.shape if q else x.shape for q in constants)))
-    result = operator.output.new(builder, x, x.shape, x.order)
-    return emit_table(builder, results.astype(UINT8).values.ravel(), x, result)
+    x = schedule.reshape(x, np.broadcast_shapes(*(q.shape if q else x.shape for q in constants)))
+    result = operator.output.new(schedule, x, x.shape, x.order)
+    return emit_table(schedule, results.astype(UINT8).values.ravel(), x, result)
 
 
 def _scale_and_shift(
@@ -133,11 +133,11 @@ def _scale_and_shift(
     context.require_quantized(x)
     nodes, output = context.with_activation(node)
 
-    def emit(builder: Builder, x: View) -> View:
+    def emit(schedule: Schedule, x: View) -> View:
         # The constants of a normalization start at axis 1; others broadcast from the last.
         spatial = (None,) * (0 if node.op in ELEMENTWISE else x.ndim - 1 - gain.ndim)
         return emit_scale_and_shift(
-            builder, x, gain[(..., *spatial)], shift[(..., *spatial)], output
+            schedule, x, gain[(..., *spatial)], shift[(..., *spatial)], output
         )
 
     context.quantized.update(nodes[-1].outputs)
@@ -182,12 +182,12 @@ def lower_arithmetic(context: Context, node: Node) -> Instruction:
     nodes, output = context.with_activation(node)
     operator = ARITHMETIC[node.op](**output_arguments(output), activation=output.bounds)
 
-    def emit(builder: Builder, *views: View) -> View:
+    def emit(schedule: Schedule, *views: View) -> View:
         if len(views) == 1 and all(q is None or q.values.size == 1 for q in usable):
-            return _emit_with_scalar(builder, operator, views[0], usable)
+            return _emit_with_scalar(schedule, operator, views[0], usable)
         remaining = iter(views)
-        operands = (next(remaining) if q is None else constant_view(builder, q) for q in usable)
-        return operator.emit(builder, *operands)
+        operands = (next(remaining) if q is None else constant_view(schedule, q) for q in usable)
+        return operator.emit(schedule, *operands)
 
     context.quantized.update(nodes[-1].outputs)
     return Instruction(nodes, variables, emit)

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from qnn.arrays import Array
-from qnn.graph import geometry
 from qnn.graph.ir import Node
 from qnn.graph.lowering.context import (
     Context,
@@ -15,12 +14,12 @@ from qnn.graph.lowering.context import (
     channels_last,
 )
 from qnn.graph.lowering.elementwise import dequantized
-from qnn.graph.numpy_ops import evaluate
-from qnn.native.builder import Builder
-from qnn.native.view import INT8, INT32, UINT8, View
+from qnn.operations import evaluate, geometry
 from qnn.ops import convolution, dynamic
 from qnn.ops.convolution import REAL, SUMS, Conv, Linear
 from qnn.ops.requantization import Output
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import INT8, INT32, UINT8, View
 from qnn.tensor import QTensor
 
 CONVOLUTIONS = (convolution.Conv1d, convolution.Conv2d, convolution.Conv3d)
@@ -115,9 +114,9 @@ def lower_convolution(context: Context, node: Node) -> Instruction:
     layer = _convolution(node, _weight(context, node), _bias(context, node))
     nodes, output = _output(context, node)
 
-    def emit(builder: Builder, x: View) -> View:
+    def emit(schedule: Schedule, x: View) -> View:
         padded = layer.variant(output=output, padding=_pads(node, layer, x.shape))
-        return channels_first(padded.emit(builder, channels_last(x)))
+        return channels_first(padded.emit(schedule, channels_last(x)))
 
     return Instruction(nodes, node.inputs[:1], emit)
 
@@ -134,8 +133,8 @@ def lower_dynamic_linear(context: Context, node: Node) -> Instruction:
         raise Unsupported("its sums may wrap")
     layer = dynamic.DynamicLinear(weight, _bias(context, node))
 
-    def emit(builder: Builder, x: View) -> View:
-        return layer.emit(builder, dequantized(builder, x))
+    def emit(schedule: Schedule, x: View) -> View:
+        return layer.emit(schedule, dequantized(schedule, x))
 
     return Instruction((node,), node.inputs[:1], emit, needs_scales=False)
 

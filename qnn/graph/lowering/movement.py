@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from qnn.arrays import Array, Shape
-from qnn.graph.geometry import integers, normal_axis, pad_pairs, reshape_target
 from qnn.graph.ir import Node
-from qnn.graph.limits import check_result_shape
 from qnn.graph.lowering.context import Context, Instruction, Unsupported
 from qnn.graph.lowering.elementwise import dequantized, requantized
-from qnn.graph.numpy_ops import MOVEMENT, OPERATIONS
-from qnn.native.builder import Builder
-from qnn.native.view import View
+from qnn.operations import MOVEMENT, OPERATIONS
+from qnn.operations.geometry import integers, normal_axis, pad_pairs, reshape_target
+from qnn.operations.limits import check_result_shape
 from qnn.ops import movement
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import View
 from qnn.tensor import quantize
 
 
@@ -22,7 +22,7 @@ from qnn.tensor import quantize
 class _Movable:
     """Enough of an array's interface for the NumPy forms of the movements."""
 
-    builder: Builder
+    schedule: Schedule
     view: View
 
     @property
@@ -34,25 +34,25 @@ class _Movable:
         return self.view.ndim
 
     def reshape(self, shape: Shape) -> "_Movable":
-        return _Movable(self.builder, self.builder.reshape(self.view, shape))
+        return _Movable(self.schedule, self.schedule.reshape(self.view, shape))
 
     def transpose(self, axes: Sequence[int]) -> "_Movable":
-        return _Movable(self.builder, self.view.transpose(axes))
+        return _Movable(self.schedule, self.view.transpose(axes))
 
     def __getitem__(self, slices: tuple[slice, ...]) -> "_Movable":
-        return _Movable(self.builder, self.view[slices])
+        return _Movable(self.schedule, self.view[slices])
 
 
 def lower_movement(context: Context, node: Node) -> Instruction:
     context.require_static(*node.inputs[1:])
     attrs = {**node.attrs, "num_outputs": len(node.outputs)} if node.op == "Split" else node.attrs
 
-    def emit(builder: Builder, x: View, *arguments: Array) -> View | tuple[View, ...]:
+    def emit(schedule: Schedule, x: View, *arguments: Array) -> View | tuple[View, ...]:
         if node.op == "Expand":
             return x.broadcast_to(
                 check_result_shape(np.broadcast_shapes(x.shape, integers(*arguments)))
             )
-        moved = OPERATIONS[node.op](_Movable(builder, x), *arguments, **attrs)
+        moved = OPERATIONS[node.op](_Movable(schedule, x), *arguments, **attrs)
         return tuple(part.view for part in (moved if isinstance(moved, tuple) else (moved,)))
 
     for kind in (context.quantized, context.bytes):
@@ -80,23 +80,23 @@ def lower_concat(context: Context, node: Node) -> Instruction:
     output, reshape = context.demand(node.output), _shuffling_reshape(context, node)
     nodes = (node, reshape) if reshape else (node,)
 
-    def emit(builder: Builder, *parts: View) -> View:
+    def emit(schedule: Schedule, *parts: View) -> View:
         axis = normal_axis(node.attrs["axis"], parts[0].ndim)
         if output is not None:
             # The last input was computed last, so its table can fuse if it comes first.
-            parts = tuple(requantized(builder, x, output) for x in parts[::-1])[::-1]
+            parts = tuple(requantized(schedule, x, output) for x in parts[::-1])[::-1]
         elif len({(x.scale, x.zero_point, x.dtype) for x in parts}) > 1:
-            parts = tuple(dequantized(builder, x) for x in parts)
+            parts = tuple(dequantized(schedule, x) for x in parts)
         joined = check_result_shape(movement.joined_shape(parts, axis))
         if reshape is None:
-            return movement.emit_concat(builder, parts, axis)
+            return movement.emit_concat(schedule, parts, axis)
         target = context.constants[reshape.inputs[1]]
         shape, (a, b) = reshape_target(joined, target, **reshape.attrs), parts
         stacked = (*a.shape[:axis], 2, *a.shape[axis:])
         if shape == stacked and a.shape == b.shape and a.dtype.itemsize == 1:
             # With the halves interleaved in memory, the rest of the shuffle is a view.
-            return movement.emit_interleaved_stack(builder, a, b, axis)
-        return builder.reshape(movement.emit_concat(builder, parts, axis), shape)
+            return movement.emit_interleaved_stack(schedule, a, b, axis)
+        return schedule.reshape(movement.emit_concat(schedule, parts, axis), shape)
 
     if on_bytes:
         context.bytes.add(nodes[-1].output)
@@ -111,7 +111,7 @@ def lower_pad(context: Context, node: Node) -> Instruction:
         raise Unsupported(f"its mode is {mode}")
 
     def emit(
-        builder: Builder,
+        schedule: Schedule,
         x: View,
         pads: Array,
         value: Array | None = None,
@@ -128,13 +128,13 @@ def lower_pad(context: Context, node: Node) -> Instruction:
             raise Unsupported("it pads by more than its input's size")
         fill = 0 if value is None or mode != "constant" else value.item()
         if x.scale is not None and output is not None:
-            x = requantized(builder, x, output)
+            x = requantized(schedule, x, output)
         if x.scale is not None:
             q = quantize(fill, x.scale, x.zero_point, x.dtype)
             if output is None and q.dequantize() != fill:
                 raise Unsupported(f"its input's scale cannot express the value {fill}")
             fill = q.values.item()
-        return movement.emit_pad(builder, x, widths, mode, fill)
+        return movement.emit_pad(schedule, x, widths, mode, fill)
 
     return context.rearranging(node, emit)
 

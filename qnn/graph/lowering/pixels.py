@@ -9,11 +9,11 @@ import numpy as np
 from qnn.arrays import Array, Shape
 from qnn.graph.ir import Node
 from qnn.graph.lowering.context import Context, Instruction, Unsupported
-from qnn.graph.numpy_ops import evaluate
-from qnn.graph.numpy_ops.dtypes import DTYPES
-from qnn.native import kernels
-from qnn.native.builder import Builder
-from qnn.native.view import FLOAT32, View, loop_nest
+from qnn.operations import evaluate
+from qnn.operations.dtypes import DTYPES
+from qnn.runtime import native
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import FLOAT32, View, loop_nest
 from qnn.tensor import quantize
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div")
@@ -35,11 +35,11 @@ def _chain(context: Context, cast: Node) -> tuple[tuple[Node, ...], dict[str, Ar
     return tuple(chain), constants
 
 
-def _emit_tables(builder: Builder, tables: Array, axis: int, x: View, result: View) -> View:
+def _emit_tables(schedule: Schedule, tables: Array, axis: int, x: View, result: View) -> View:
     pixels = [view[(slice(None),) * axis + (slice(1),)] for view in (result, x)]
-    step = kernels.ChannelLookupStep(builder.isa, tables, x.strides[axis])
+    step = native.ChannelLookupStep(schedule.isa, tables, x.strides[axis])
     step.loop_over(*loop_nest(*pixels), unit=64)
-    builder.emit(step, "lookup per channel", result, x, cycles=result.size)
+    schedule.emit(step, "lookup per channel", result, x, cycles=result.size)
     return result
 
 
@@ -61,16 +61,16 @@ def lower_cast(context: Context, node: Node) -> Instruction:
         real = values[chain[-1].output].reshape(256, channels).T
         return quantize(real, output.scale or 1, result.unsigned_zero_point).values
 
-    def emit(builder: Builder, x: View) -> View:
+    def emit(schedule: Schedule, x: View) -> View:
         x = x.broadcast_to(np.broadcast_shapes(x.shape, spread))
         if channels == 1:
-            result = output.new(builder, x, x.shape, x.order)
-            step = kernels.LookupStep(builder.isa, tabulate(x, result)[0])
-            return builder.rows(step, "lookup", result, x)
+            result = output.new(schedule, x, x.shape, x.order)
+            step = native.LookupStep(schedule.isa, tabulate(x, result)[0])
+            return schedule.rows(step, "lookup", result, x)
         axis = x.ndim - len(spread) + spread.index(channels)
         order = [*(other for other in range(x.ndim) if other != axis), axis]
-        result = output.new(builder, x, x.shape, order)
-        return _emit_tables(builder, tabulate(x, result), axis, x, result)
+        result = output.new(schedule, x, x.shape, order)
+        return _emit_tables(schedule, tabulate(x, result), axis, x, result)
 
     context.quantized.add(chain[-1].output)
     return Instruction(chain, node.inputs, emit, needs_scales=False)

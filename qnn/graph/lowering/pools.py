@@ -5,7 +5,6 @@ from typing import Any
 
 from qnn import ops
 from qnn.arrays import Array
-from qnn.graph import geometry
 from qnn.graph.ir import Node
 from qnn.graph.lowering.context import (
     Context,
@@ -15,8 +14,9 @@ from qnn.graph.lowering.context import (
     channels_last,
     output_arguments,
 )
-from qnn.native.builder import Builder
-from qnn.native.view import View
+from qnn.operations import geometry
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import View
 
 MEANS = ("GlobalAveragePool", "ReduceMean")
 WINDOW_ATTRIBUTES = ("kernel_shape", "strides", "dilations", "pads", "auto_pad", "ceil_mode")
@@ -41,7 +41,7 @@ def lower_sliding_pool(context: Context, node: Node) -> Instruction:
         )
         options["count_include_pad"] = attrs.get("count_include_pad", 0)
 
-    def emit(builder: Builder, x: View) -> View:
+    def emit(schedule: Schedule, x: View) -> View:
         given = {key: attrs[key] for key in WINDOW_ATTRIBUTES if key in attrs}
         window = geometry.sliding_window(x.shape[2:], **given)
         pool = kinds[rank - 1](
@@ -51,7 +51,7 @@ def lower_sliding_pool(context: Context, node: Node) -> Instruction:
             ceil_mode=attrs.get("ceil_mode", 0),
             **options,
         )
-        return channels_first(pool.emit(builder, channels_last(x)))
+        return channels_first(pool.emit(schedule, channels_last(x)))
 
     if node.op == "MaxPool":
         return context.rearranging(node, emit)
@@ -63,12 +63,12 @@ def lower_adaptive_pool(context: Context, node: Node) -> Instruction:
     context.require_quantized(node.inputs[0])
     options = output_arguments(context.quantized_output(node))
 
-    def emit(builder: Builder, x: View) -> View:
+    def emit(schedule: Schedule, x: View) -> View:
         if x.ndim not in (3, 4):
             raise Unsupported(f"its input has {x.ndim} dimensions")
         kind = ops.AdaptiveAvgPool1d if x.ndim == 3 else ops.AdaptiveAvgPool2d
         pool = kind(node.attrs["output_size"], **options)
-        return channels_first(pool.emit(builder, channels_last(x)))
+        return channels_first(pool.emit(schedule, channels_last(x)))
 
     return context.native(node, emit)
 
@@ -79,7 +79,7 @@ def lower_reduction(context: Context, node: Node) -> Instruction:
     if node.op in MEANS:
         mean = ops.GlobalAvgPool(**output_arguments(context.quantized_output(node)))
 
-    def emit(builder: Builder, x: View, axes: Array | None = None) -> View:
+    def emit(schedule: Schedule, x: View, axes: Array | None = None) -> View:
         if node.op.startswith("Global"):
             reduced = tuple(range(2, x.ndim))
         elif axes is not None and axes.size:
@@ -96,13 +96,13 @@ def lower_reduction(context: Context, node: Node) -> Instruction:
         source = x.transpose([axis for group in groups for axis in group])
         shape = tuple(math.prod(x.shape[axis] for axis in group) for group in groups)
         pool = mean or ops.MaxPool1d(shape[1])
-        pooled = pool.emit(builder, builder.reshape(source, shape))
+        pooled = pool.emit(schedule, schedule.reshape(source, shape))
         order = groups[0] + inner
-        pooled = builder.reshape(pooled, tuple(x.shape[axis] for axis in order))
+        pooled = schedule.reshape(pooled, tuple(x.shape[axis] for axis in order))
         pooled = pooled.transpose([order.index(axis) for axis in sorted(order)])
         if not node.attrs.get("keepdims", 1):
             return pooled
-        return builder.reshape(
+        return schedule.reshape(
             pooled, tuple(1 if a in reduced else n for a, n in enumerate(x.shape))
         )
 

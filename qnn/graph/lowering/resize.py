@@ -3,13 +3,13 @@
 import numpy as np
 
 from qnn.arrays import Array
-from qnn.graph import geometry
 from qnn.graph.ir import Node
 from qnn.graph.lowering.context import Context, Instruction, Unsupported
-from qnn.native.builder import Builder
-from qnn.native.view import View
+from qnn.operations import geometry
 from qnn.ops.requantization import Output
 from qnn.ops.resize import emit_resize
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import View
 
 
 def _image_axes(x: View, changed: list[int]) -> list[int]:
@@ -34,7 +34,7 @@ def lower_resize(context: Context, node: Node) -> Instruction:
     output = Output() if mode == "nearest" or on_bytes else context.quantized_output(node)
 
     def emit(
-        builder: Builder,
+        schedule: Schedule,
         x: View,
         roi: Array | None = None,
         scales: Array | None = None,
@@ -62,7 +62,7 @@ def lower_resize(context: Context, node: Node) -> Instruction:
 
         axes = _image_axes(x, [axis for axis, factor in enumerate(factors) if factor != 1])
         image = x.transpose(axes).quantized(1.0) if on_bytes else x.transpose(axes)
-        result = emit_resize(builder, image, [positions(axis) for axis in axes[1:-1]], output)
+        result = emit_resize(schedule, image, [positions(axis) for axis in axes[1:-1]], output)
         result = result.transpose(np.argsort(axes).tolist())
         return result.quantized(None) if on_bytes else result
 

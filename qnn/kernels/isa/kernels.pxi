@@ -1,0 +1,72 @@
+# Declarations of isa/kernels.h, which says what each field means.
+
+cdef extern from "kernels/isa/kernels.h" nogil:
+    enum:
+        QNN_MAX_INSTRUCTION_SETS, QNN_SPARE_BYTES
+
+    ctypedef struct qnn_average:
+        int64_t bias
+        float multiplier
+        qnn_output_range range
+
+    ctypedef void (*qnn_row_kernel)(
+        uint8_t*, const uint8_t*, const uint8_t*, ptrdiff_t, const void*) noexcept nogil
+
+    ctypedef struct qnn_add:
+        int64_t a_multiplier, b_multiplier, bias
+        int shift
+        uint8_t low, high
+
+    ctypedef struct qnn_multiply:
+        uint8_t a_zero_point, b_zero_point
+        float multiplier
+        qnn_output_range range
+
+    ctypedef struct qnn_limits:
+        int32_t low, high
+
+    ctypedef struct qnn_blend:
+        ptrdiff_t first, second, weight
+
+    ctypedef struct qnn_clamp:
+        uint8_t flip, low, high
+
+    ctypedef struct qnn_affine:
+        float scale
+        uint8_t zero_point, flip
+
+    ctypedef struct qnn_kernels:
+        qnn_gemm_kernel gemm[2]
+        qnn_depthwise_kernel depthwise[2]
+        void (*winograd_input)(
+            uint8_t*, ptrdiff_t, const uint8_t*, const ptrdiff_t*, ptrdiff_t) noexcept nogil
+        void (*winograd_output)(
+            uint8_t*, const qnn_window*, const uint8_t*, ptrdiff_t,
+            const qnn_requantization*) noexcept nogil
+        void (*max_window)(uint8_t*, const uint8_t*, const qnn_window*) noexcept nogil
+        void (*average_window)(
+            uint8_t*, const uint8_t*, const qnn_window*, const qnn_average*) noexcept nogil
+        void (*copy_runs)(
+            uint8_t*, ptrdiff_t, const uint8_t*, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
+        void (*transpose)(
+            uint8_t*, ptrdiff_t, const uint8_t*, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
+        void (*interleave)(
+            uint8_t*, const uint8_t*, ptrdiff_t, const uint8_t*, ptrdiff_t, ptrdiff_t,
+            ptrdiff_t, int) noexcept nogil
+        void (*blend_pixels)(
+            int16_t*, const uint8_t*, const qnn_blend*, ptrdiff_t, ptrdiff_t) noexcept nogil
+        void (*blend_rows)(
+            uint8_t*, const int16_t*, const int16_t*, int, ptrdiff_t,
+            const qnn_average*) noexcept nogil
+        void (*arg_max)(int64_t*, const uint8_t*, ptrdiff_t, ptrdiff_t) noexcept nogil
+        void (*float_range)(float*, const uint8_t*, ptrdiff_t) noexcept nogil
+        qnn_row_kernel widen, lookup, add, multiply, prelu, scale_and_shift, clamp
+        qnn_row_kernel quantize, dequantize, quantize_channels, dequantize_channels
+
+    ctypedef struct qnn_instruction_set:
+        const char* name
+        const qnn_kernels* kernels
+        bint supported
+
+    int qnn_instruction_sets(qnn_instruction_set*)
+    void qnn_complete_kernels(qnn_kernels*, const qnn_kernels*)

@@ -1,0 +1,141 @@
+// The contract of the kernels that multiply by weights; kernels.h has the rules for all.
+#ifndef QNN_TILES_H
+#define QNN_TILES_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#define QNN_INLINE static inline __attribute__((always_inline))
+// A loop over an array of accumulators must unroll fully, or the array leaves the registers.
+#define QNN_UNROLL _Pragma("GCC unroll 36")
+
+// Tiles turn a sum into clamp(rint(float(sum + bias) * multiplier) + zero_point, low, high).
+// The caller has proved that sum + bias and the product fit int32. Both arrays hold whole vectors.
+typedef struct {
+  uint8_t zero_point, low, high;
+} qnn_output_range;
+
+typedef struct {
+  const int32_t *bias;
+  const float *multiplier;
+  qnn_output_range range;
+} qnn_requantization;
+
+// Multiplying kernels come in two element types. Bytes are uint8 inputs times int8 weights;
+// words are int16 weights, which hold any `weight - zero_point` and Winograd's transforms.
+// Small bytes are bytes too, for a matrix tile that is fastest where few inputs are large.
+enum { QNN_BYTES, QNN_WORDS, QNN_SMALL_BYTES };
+
+// That tile reads a copy which `split` has made of the `whole` input, in spans of 8 bytes. A span
+// too large for the tile loses its high bits there and gets a bit in `marks`, which is NULL if none
+// has. Rows and runs are whole spans. The copy and the marks have QNN_SPARE_BYTES after them.
+#define QNN_SPAN_BYTES 8
+typedef struct {
+  const uint8_t *whole, *small, *marks;
+} qnn_split;
+
+// Rows of input times one panel of weights. An input row is `run_count` runs of `run_bytes`
+// each; with word weights the inputs are int16 too. The panel is [group][column][depth], where a
+// group is `depth` consecutive elements of a run, and columns are rounded up to whole vectors.
+//
+// Patches follow the panel: further [lane][depth] groups, each for one vector of columns, that
+// carry what a byte group cannot (see `pair_limit`). Vector v has those numbered from
+// patch_starts[v] up to patch_starts[v + 1]; patch p reads the input row at patch_offsets[p].
+//
+// A word tile with `has_spare_adders` takes `paired_bytes`, at most a third of its one run, and
+// then gives int32 sums. It pairs each of these first words with the one `paired_bytes` later, and
+// computes (x + w') * (x' + w) - x * x': one multiplication for two (Winograd, 1968). The caller
+// proves that x + w fits int16, and puts the sum of -w * w' in the bias.
+typedef struct {
+  const uint8_t *input;
+  uint8_t *output;
+  const ptrdiff_t *input_rows, *output_rows;
+  ptrdiff_t rows, columns;
+  const ptrdiff_t *run_offsets;
+  ptrdiff_t run_count, run_bytes;
+  uint32_t zero_runs;  // bit i says that run i adds 0 to every row, so the kernel may skip it
+  ptrdiff_t paired_bytes;
+  qnn_split split;
+  const uint8_t *weights;
+  const ptrdiff_t *patch_starts, *patch_offsets;
+  // The weights that the next call will read; the kernel may prefetch them as it goes.
+  const uint8_t *next_weights;
+  ptrdiff_t next_bytes;
+  // Without a multiplier the output is the int32 sums; without a bias they start from zero.
+  qnn_requantization requantization;
+} qnn_gemm_args;
+
+typedef struct {
+  void (*run)(const qnn_gemm_args *);
+  int rows, columns;  // of the register tile; no panel is wider
+  int lanes, depth;
+  int centre;  // 0, or 128 where the tile multiplies signed inputs, `byte - 128`
+  // Where not 0, the weights of one sign in a pair may sum to at most this magnitude.
+  int pair_limit;
+  // The tile adds the products of neighbouring groups in int16, so no weight may be -128 where
+  // the one `depth` before it is. Patches are multiplied one at a time.
+  bool joins_groups;
+  int multiply_adds_per_cycle;  // the peak, for choosing between algorithms
+  // Optional: whether half of this CPU's vector pipes only add. That halves the peak.
+  bool (*has_spare_adders)(void);
+  // For small bytes. Returns whether it marked any span.
+  bool (*split)(uint8_t *small, uint8_t *marks, const uint8_t *whole, ptrdiff_t count);
+} qnn_gemm_kernel;
+
+// Output bytes from `begin` up to `end` read a tap at `offset`; the others read the padding.
+typedef struct {
+  ptrdiff_t offset, begin, end;
+} qnn_tap;
+
+// Depthwise convolution of flat rows. The weights repeat every `period` bytes, a multiple of the
+// channel count: output byte n * period + i sums input[n * input_period + i + offset] * weight over
+// the taps. Between `inner_begin` and `inner_end` no tap reads the padding.
+//
+// Taps come in groups of `depth`. Each group applies to `height` consecutive input rows, which lets
+// neighbouring output rows share loads: output row r starts at input row first_row + r * stride,
+// and rows outside 0 to `input_rows` are padding. Height and stride are 3 or 5 and 1 or 2, or else
+// both 1 with every tap listed. A tile may load `width` bytes wherever a tap points in a real row.
+//
+// Weights are [block][group][height][byte][depth], where a block covers `width` bytes of the
+// period. Within a block the bytes, biases and multipliers are in the order that interleaving
+// leaves them: [quarter of 4 bytes][16-byte lane][4].
+typedef struct {
+  const uint8_t *input;
+  uint8_t *output;
+  ptrdiff_t input_pitch, output_pitch;
+  ptrdiff_t first_row, input_rows, rows;
+  ptrdiff_t length, period, input_period;
+  const qnn_tap *taps;
+  ptrdiff_t groups, inner_begin, inner_end;
+  uint8_t padding;
+  int height, stride;
+  const uint8_t *weights;
+  qnn_requantization requantization;
+} qnn_depthwise_args;
+
+typedef struct {
+  void (*run)(const qnn_depthwise_args *);
+  int width, depth;
+  int centre;  // as for the matrix tile
+} qnn_depthwise_kernel;
+
+// Winograd F(4x4, 3x3); transforms.h has the arithmetic. The input transform reads 36 pixels and
+// writes 36 rows of int16, `pitch` apart; it rounds `channels` up to QNN_WINOGRAD_CHANNELS.
+#define QNN_WINOGRAD_CHANNELS 32
+typedef void (*qnn_winograd_input)(uint8_t *transformed, ptrdiff_t pitch, const uint8_t *input,
+                                   const ptrdiff_t *pixels, ptrdiff_t channels);
+
+// A rectangle of pixels with contiguous channels.
+typedef struct {
+  ptrdiff_t rows, columns, channels;
+  ptrdiff_t row_stride, column_stride;
+} qnn_window;
+
+// The output transform reads 36 rows of int32 sums, in whole vectors, and writes up to 4 x 4
+// pixels.
+typedef void (*qnn_winograd_output)(uint8_t *output, const qnn_window *, const uint8_t *sums,
+                                    ptrdiff_t pitch, const qnn_requantization *);
+
+#endif

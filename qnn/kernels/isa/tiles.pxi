@@ -1,0 +1,65 @@
+# Declarations of isa/tiles.h, which says what each field means.
+
+cdef extern from "kernels/isa/tiles.h" nogil:
+    enum:
+        QNN_BYTES, QNN_WORDS, QNN_SMALL_BYTES, QNN_SPAN_BYTES, QNN_WINOGRAD_CHANNELS
+
+    ctypedef struct qnn_output_range:
+        uint8_t zero_point, low, high
+
+    ctypedef struct qnn_requantization:
+        const int32_t* bias
+        const float* multiplier
+        qnn_output_range range
+
+    ctypedef struct qnn_split:
+        const uint8_t* whole
+        const uint8_t* small
+        const uint8_t* marks
+
+    ctypedef struct qnn_gemm_args:
+        const uint8_t* input
+        uint8_t* output
+        const ptrdiff_t* input_rows
+        const ptrdiff_t* output_rows
+        ptrdiff_t rows, columns
+        const ptrdiff_t* run_offsets
+        ptrdiff_t run_count, run_bytes
+        uint32_t zero_runs
+        ptrdiff_t paired_bytes
+        qnn_split split
+        const uint8_t* weights
+        const ptrdiff_t* patch_starts
+        const ptrdiff_t* patch_offsets
+        const uint8_t* next_weights
+        ptrdiff_t next_bytes
+        qnn_requantization requantization
+
+    ctypedef struct qnn_gemm_kernel:
+        void (*run)(const qnn_gemm_args*) noexcept nogil
+        int rows, columns, lanes, depth, centre, pair_limit, multiply_adds_per_cycle
+        bint joins_groups
+        bint (*has_spare_adders)() noexcept nogil
+        bint (*split)(uint8_t*, uint8_t*, const uint8_t*, ptrdiff_t) noexcept nogil
+
+    ctypedef struct qnn_tap:
+        ptrdiff_t offset, begin, end
+
+    ctypedef struct qnn_depthwise_args:
+        const uint8_t* input
+        uint8_t* output
+        ptrdiff_t input_pitch, output_pitch, first_row, input_rows, rows
+        ptrdiff_t length, period, input_period
+        const qnn_tap* taps
+        ptrdiff_t groups, inner_begin, inner_end
+        uint8_t padding
+        int height, stride
+        const uint8_t* weights
+        qnn_requantization requantization
+
+    ctypedef struct qnn_depthwise_kernel:
+        void (*run)(const qnn_depthwise_args*) noexcept nogil
+        int width, depth, centre
+
+    ctypedef struct qnn_window:
+        ptrdiff_t rows, columns, channels, row_stride, column_stride

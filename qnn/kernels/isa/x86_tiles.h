@@ -1,0 +1,60 @@
+// The x86 kernels that multiply by weights, and their entries in the table.
+#include "../depthwise/x86.h"
+#include "../matrix/x86.h"
+
+#if VNNI && VECTOR_BYTES == 64
+#include "../matrix/x86_paired.h"
+#define WORD_GEMM gemm_paired_words
+#define SPARE_ADDERS is_zen
+#else
+#define WORD_GEMM gemm_words
+#define SPARE_ADDERS NULL
+#endif
+
+typedef int16_t words __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint32_t sums __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t signed_sums __attribute__((vector_size(VECTOR_BYTES)));
+
+QNN_INLINE words load_widened(const uint8_t *p) { return (words)load_bytes_as_words(p); }
+
+QNN_INLINE void store_pixels(uint8_t *output, ptrdiff_t stride, ptrdiff_t pixels,
+                             ptrdiff_t channels, const signed_sums *acc, const float *multiplier,
+                             qnn_output_range range) {
+  vec rounded[4];
+  QNN_UNROLL for (int x = 0; x < 4; x++)
+    rounded[x] = scale((vec)acc[x], V(loadu_ps)(multiplier));
+  const vec bytes = in_order(narrow(rounded, broadcast_range(range)));
+  QNN_UNROLL for (int x = 0; x < 4; x++) {
+    if (x < pixels) store_piece(output + x * stride, bytes, x, 4, channels);
+  }
+}
+
+#include "../winograd/transforms.h"
+
+// Two dot products a cycle with VNNI. Without it one takes two or three instructions, on two
+// ports of 64 bytes or three of 32.
+#define PORTS (VNNI || VECTOR_BYTES == 64 ? 2 : 3)
+#define GEMM_PANEL .columns = GEMM_VECTORS * LANES, .lanes = LANES, .has_spare_adders = SPARE_ADDERS
+#if VNNI
+#define BYTE_DEPTHWISE depthwise_bytes
+#define SMALL_GEMM NULL
+#else
+#include "../matrix/x86_small.h"
+#define BYTE_DEPTHWISE NULL
+#define SMALL_GEMM gemm_small, .split = split_inputs, .rows = SMALL_ROWS
+#endif
+
+#define TILES                                                                         \
+  .gemm[QNN_BYTES] = {gemm_bytes,                                                     \
+                      GEMM_PANEL,                                                     \
+                      .rows = GEMM_ROWS,                                              \
+                      .depth = 4,                                                     \
+                      .pair_limit = VNNI ? 0 : 128,                                   \
+                      .multiply_adds_per_cycle = PORTS * 4 * LANES / (VNNI ? 1 : 3)}, \
+  .gemm[QNN_WORDS] = {WORD_GEMM, GEMM_PANEL, .rows = GEMM_ROWS, .depth = 2,           \
+                      .multiply_adds_per_cycle = PORTS * 2 * LANES / (VNNI ? 1 : 2)}, \
+  .gemm[QNN_SMALL_BYTES] = {SMALL_GEMM, GEMM_PANEL, .depth = 4,                       \
+                            .multiply_adds_per_cycle = PORTS * 8 * LANES / 5},        \
+  .depthwise[QNN_BYTES] = {BYTE_DEPTHWISE, .width = VECTOR_BYTES, .depth = 4},        \
+  .depthwise[QNN_WORDS] = {depthwise_words, .width = VECTOR_BYTES, .depth = 2},       \
+  .winograd_input = winograd_input, .winograd_output = winograd_output

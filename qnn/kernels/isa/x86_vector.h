@@ -1,0 +1,266 @@
+// What differs between the x86 instruction sets. The including file sets VECTOR_BYTES and VNNI.
+#include <immintrin.h>
+
+#include "kernels.h"
+#include "loops.h"
+
+#define LANES (VECTOR_BYTES / 4)
+
+QNN_INLINE ptrdiff_t within_vector(ptrdiff_t index) {
+  return index < 0 ? 0 : at_most(index, VECTOR_BYTES);
+}
+
+#if VECTOR_BYTES == 64
+
+#define V(operation) _mm512_##operation
+typedef __m512i vec;
+typedef __m512 floats;
+
+QNN_INLINE __mmask64 first_bytes(ptrdiff_t count) { return ~0ull >> (64 - count); }
+
+// Load or store the first `count` bytes, from 1 to a whole vector.
+QNN_INLINE vec load_first(const void *p, ptrdiff_t count) {
+  return _mm512_maskz_loadu_epi8(first_bytes(count), p);
+}
+
+QNN_INLINE void store_first(void *p, vec v, ptrdiff_t count) {
+  _mm512_mask_storeu_epi8(p, first_bytes(count), v);
+}
+
+// Cut a vector into `pieces` (1, 2 or 4) and store the first `count` bytes of one of them.
+QNN_INLINE void store_piece(void *p, vec v, const int piece, const int pieces, ptrdiff_t count) {
+  if (pieces == 1) {
+    store_first(p, v, count);
+  } else if (pieces == 2) {
+    const __m256i half = piece ? _mm512_extracti64x4_epi64(v, 1) : _mm512_castsi512_si256(v);
+    _mm256_mask_storeu_epi8(p, first_bytes(count), half);
+  } else {
+    const __m128i quarter = piece == 0   ? _mm512_castsi512_si128(v)
+                            : piece == 1 ? _mm512_extracti32x4_epi32(v, 1)
+                            : piece == 2 ? _mm512_extracti32x4_epi32(v, 2)
+                                         : _mm512_extracti32x4_epi32(v, 3);
+    _mm_mask_storeu_epi8(p, first_bytes(count), quarter);
+  }
+}
+
+// Packing works within 16-byte lanes; this puts the bytes of four packed vectors back in order.
+QNN_INLINE vec in_order(vec packed) {
+  return _mm512_permutexvar_epi32(
+      _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15), packed);
+}
+
+QNN_INLINE vec load_bytes_as_words(const void *p) {
+  return _mm512_cvtepu8_epi16(_mm256_loadu_si256(p));
+}
+
+QNN_INLINE vec load_bytes_as_sums(const void *p) {
+  return _mm512_cvtepu8_epi32(_mm_loadu_si128(p));
+}
+
+QNN_INLINE vec load_to_every_lane(const void *p) {
+  return _mm512_broadcast_i32x4(_mm_loadu_si128(p));
+}
+
+QNN_INLINE vec select_by_top_bit(vec if_clear, vec if_set, vec bytes) {
+  return _mm512_mask_blend_epi8(_mm512_movepi8_mask(bytes), if_clear, if_set);
+}
+
+QNN_INLINE unsigned nonzero_spans(vec v) { return _mm512_test_epi64_mask(v, v); }
+
+typedef __mmask64 byte_mask;
+
+QNN_INLINE byte_mask bytes_between(ptrdiff_t begin, ptrdiff_t end) {
+  begin = within_vector(begin), end = within_vector(end);
+  return end > begin ? first_bytes(end - begin) << begin : 0;
+}
+
+QNN_INLINE vec select_bytes(vec if_clear, vec if_set, byte_mask mask) {
+  return _mm512_mask_blend_epi8(mask, if_clear, if_set);
+}
+
+QNN_INLINE floats nan_to_zero(floats x) {
+  return _mm512_maskz_mov_ps(_mm512_cmp_ps_mask(x, x, _CMP_ORD_Q), x);
+}
+
+#define VNNI_ENCODING ""
+#define REGISTER "v"
+#define ONES_OPERAND "v"
+
+#else
+
+#define V(operation) _mm256_##operation
+typedef __m256i vec;
+typedef __m256 floats;
+
+QNN_INLINE vec load_first(const void *p, ptrdiff_t count) {
+  if (count == 32) return _mm256_loadu_si256(p);
+  vec v = _mm256_setzero_si256();
+  memcpy(&v, p, count);
+  return v;
+}
+
+// Not inlined: every tile would carry a copy for each of its rows.
+static __attribute__((noinline)) void store_short(uint8_t *p, __m128i v, ptrdiff_t count) {
+  uint64_t rest = _mm_cvtsi128_si64(v);
+  if (count & 8) memcpy(p, &rest, 8), p += 8, rest = _mm_extract_epi64(v, 1);
+  if (count & 4) memcpy(p, &rest, 4), p += 4, rest >>= 32;
+  if (count & 2) memcpy(p, &rest, 2), p += 2, rest >>= 16;
+  if (count & 1) *p = rest;
+}
+
+QNN_INLINE void store_half(void *p, __m128i v, ptrdiff_t count) {
+  if (count == 16) {
+    _mm_storeu_si128(p, v);
+  } else if (count == 8) {
+    _mm_storel_epi64(p, v);
+  } else {
+    store_short(p, v, count);
+  }
+}
+
+QNN_INLINE void store_first(void *p, vec v, ptrdiff_t count) {
+  if (count == 32) {
+    _mm256_storeu_si256(p, v);
+    return;
+  }
+  store_half(p, _mm256_castsi256_si128(v), count < 16 ? count : 16);
+  if (count > 16) store_half((uint8_t *)p + 16, _mm256_extracti128_si256(v, 1), count - 16);
+}
+
+QNN_INLINE void store_piece(void *p, vec v, const int piece, const int pieces, ptrdiff_t count) {
+  const __m128i half =
+      2 * piece < pieces ? _mm256_castsi256_si128(v) : _mm256_extracti128_si256(v, 1);
+  store_half(p, pieces == 4 && piece % 2 ? _mm_unpackhi_epi64(half, half) : half, count);
+}
+
+QNN_INLINE vec in_order(vec packed) {
+  return _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+QNN_INLINE vec load_bytes_as_words(const void *p) {
+  return _mm256_cvtepu8_epi16(_mm_loadu_si128(p));
+}
+
+QNN_INLINE vec load_bytes_as_sums(const void *p) {
+  return _mm256_cvtepu8_epi32(_mm_loadl_epi64(p));
+}
+
+QNN_INLINE vec load_to_every_lane(const void *p) {
+  return _mm256_broadcastsi128_si256(_mm_loadu_si128(p));
+}
+
+QNN_INLINE vec select_by_top_bit(vec if_clear, vec if_set, vec bytes) {
+  return _mm256_blendv_epi8(if_clear, if_set, bytes);
+}
+
+QNN_INLINE unsigned nonzero_spans(vec v) { return 15 ^ _mm256_movemask_pd((__m256d)(v == 0)); }
+
+typedef vec byte_mask;
+#define select_bytes select_by_top_bit
+
+QNN_INLINE byte_mask bytes_between(ptrdiff_t begin, ptrdiff_t end) {
+  const vec index = {0x0706050403020100, 0x0f0e0d0c0b0a0908, 0x1716151413121110,
+                     0x1f1e1d1c1b1a1918};
+  return _mm256_cmpgt_epi8(_mm256_set1_epi8(within_vector(end)), index) &
+         ~_mm256_cmpgt_epi8(_mm256_set1_epi8(within_vector(begin)), index);
+}
+
+QNN_INLINE floats nan_to_zero(floats x) {
+  return _mm256_and_ps(x, _mm256_cmp_ps(x, x, _CMP_ORD_Q));
+}
+
+#define VNNI_ENCODING "%{vex%} "
+#define REGISTER "x"
+#define ONES_OPERAND "m"  // the tile needs all 16 registers
+
+#endif
+
+#define ZERO ((vec){0})
+
+QNN_INLINE vec load(const void *p) {
+  vec v;
+  memcpy(&v, p, sizeof v);
+  return v;
+}
+
+QNN_INLINE void store(void *p, vec v) { memcpy(p, &v, sizeof v); }
+
+// Add to each 32-bit lane the dot product of its four bytes or two words. This is assembly
+// because compilers given the intrinsics copy and spill the accumulators.
+QNN_INLINE vec dot(vec acc, vec x, vec w, const int element) {
+#if VNNI
+  if (element == QNN_WORDS) {
+    __asm__(VNNI_ENCODING "vpdpwssd %2, %1, %0" : "+" REGISTER(acc) : REGISTER(x), REGISTER(w));
+  } else {
+    __asm__(VNNI_ENCODING "vpdpbusd %2, %1, %0" : "+" REGISTER(acc) : REGISTER(x), REGISTER(w));
+  }
+#else
+  const vec ones = V(set1_epi16)(1);
+  vec product;
+  if (element == QNN_WORDS) {
+    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+            : "+" REGISTER(acc), "=&" REGISTER(product)
+            : REGISTER(x), REGISTER(w));
+  } else {
+    // vpmaddubsw would saturate, but `pair_limit` keeps every pair within int16.
+    __asm__("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+            : "+" REGISTER(acc), "=&" REGISTER(product)
+            : REGISTER(x), REGISTER(w), ONES_OPERAND(ones));
+  }
+#endif
+  return acc;
+}
+
+// The same with weights read in place, for tiles that have no registers left to hold them.
+QNN_INLINE vec dot_memory(vec acc, vec x, const vec *w, const int element) {
+#if VNNI
+  if (element == QNN_WORDS) {
+    __asm__(VNNI_ENCODING "vpdpwssd %2, %1, %0" : "+" REGISTER(acc) : REGISTER(x), "m"(*w));
+  } else {
+    __asm__(VNNI_ENCODING "vpdpbusd %2, %1, %0" : "+" REGISTER(acc) : REGISTER(x), "m"(*w));
+  }
+#else
+  vec product;
+  __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+          : "+" REGISTER(acc), "=&" REGISTER(product)
+          : REGISTER(x), "m"(*w));
+#endif
+  return acc;
+}
+
+typedef struct {
+  vec zero_point, low, high;
+  bool saturation_suffices;  // as after most ReLUs
+} range_vectors;
+
+QNN_INLINE range_vectors broadcast_range(qnn_output_range range) {
+  return (range_vectors){V(set1_epi16)(range.zero_point), V(set1_epi8)(range.low),
+                         V(set1_epi8)(range.high),
+                         !range.zero_point && !range.low && range.high == 255};
+}
+
+QNN_INLINE vec scale(vec acc, floats multiplier) {
+  return V(cvtps_epi32)(V(cvtepi32_ps)(acc) * multiplier);
+}
+
+QNN_INLINE vec clamp_bytes(vec bytes, vec low, vec high) {
+  return V(min_epu8)(V(max_epu8)(bytes, low), high);
+}
+
+// Saturate four vectors of rounded sums into one of bytes, lane by lane (see in_order).
+QNN_INLINE vec narrow(const vec v[4], range_vectors range) {
+  const vec first = V(packs_epi32)(v[0], v[1]), second = V(packs_epi32)(v[2], v[3]);
+  if (range.saturation_suffices) return V(packus_epi16)(first, second);
+  const vec bytes = V(packus_epi16)(V(adds_epi16)(first, range.zero_point),
+                                    V(adds_epi16)(second, range.zero_point));
+  return clamp_bytes(bytes, range.low, range.high);
+}
+
+// Spread two vectors of bytes over four of word pairs (a, b), in the order that `narrow` undoes.
+QNN_INLINE void zip_words(vec pairs[4], vec a, vec b) {
+  const vec low = V(unpacklo_epi8)(a, b), high = V(unpackhi_epi8)(a, b);
+  pairs[0] = V(unpacklo_epi8)(low, ZERO);
+  pairs[1] = V(unpackhi_epi8)(low, ZERO);
+  pairs[2] = V(unpacklo_epi8)(high, ZERO);
+  pairs[3] = V(unpackhi_epi8)(high, ZERO);
+}

@@ -1,0 +1,1 @@
+"""Products with packed matrices: direct convolution and linear layers."""

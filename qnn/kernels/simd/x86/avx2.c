@@ -1,5 +1,0 @@
-// AVX2: Haswell, Zen and later.
-#define TABLE qnn_avx2
-#define VECTOR_BYTES 32
-#define VNNI 0
-#include "table.h"

@@ -1,5 +1,0 @@
-// AVX-512 without dot products: Skylake servers.
-#define TABLE qnn_avx512bw
-#define VECTOR_BYTES 64
-#define VNNI 0
-#include "table.h"

@@ -1,0 +1,118 @@
+"""Attention and rotary position embedding, as ONNX opset 23 defines them.
+
+Both take (batch, heads, length, size), or (batch, length, heads * size) with a count of heads.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from qnn.arrays import Array
+from qnn.operations.limits import check_result_shape
+from qnn.operations.reduction import lowest
+
+
+def _split_heads(x: Array, heads: int) -> Array:
+    if x.ndim == 4:
+        return x
+    if x.ndim != 3 or heads < 1 or x.shape[2] % heads:
+        raise ValueError(f"a tensor of shape {x.shape} cannot be split into {heads} heads")
+    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+
+
+def _join_heads(x: Array, rank: int) -> Array:
+    batch, heads, length, size = x.shape
+    return x if rank == 4 else x.swapaxes(1, 2).reshape(batch, length, heads * size)
+
+
+def _shared_by(x: Array, heads: int) -> Array:
+    """Repeat each head of keys or values for the neighbouring query heads that share it."""
+    if heads % x.shape[1]:
+        raise ValueError(f"{heads} query heads cannot share {x.shape[1]} heads of keys and values")
+    return x if heads == x.shape[1] else x.repeat(heads // x.shape[1], 1)
+
+
+def _weights(scores: Array) -> Any:
+    """Softmax, but a query that may see no key gets zeros."""
+    peak = scores.max(-1, keepdims=True, initial=lowest(scores.dtype))
+    blind = np.isneginf(peak)
+    powers = np.exp(scores - np.where(blind, 0, peak))
+    return powers / np.where(blind, 1, powers.sum(-1, keepdims=True))
+
+
+def attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Array | None = None,
+    past_key: Array | None = None,
+    past_value: Array | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int = 0,
+    q_num_heads: int = 0,
+    qk_matmul_output_mode: int = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+) -> tuple[Array, Array, Array, Array]:
+    """Return the result, all keys and values so far, and the scores at the stage asked for.
+
+    `mask` broadcasts to (batch, heads, queries, keys). It is added, or is True where a key counts.
+    """
+    rank, query = query.ndim, _split_heads(query, q_num_heads)
+    key, value = _split_heads(key, kv_num_heads), _split_heads(value, kv_num_heads)
+    earlier = 0
+    if past_key is not None and past_value is not None:
+        earlier = past_key.shape[2]
+        key, value = np.concatenate((past_key, key), 2), np.concatenate((past_value, value), 2)
+    elif past_key is not None or past_value is not None:
+        raise ValueError("past keys and past values must be given together")
+    batch, heads, queries, size = query.shape
+    shape = check_result_shape((batch, heads, queries, key.shape[2]))
+    check_result_shape((batch, heads, queries, value.shape[3]))
+    scale = 1 / math.sqrt(size) if scale is None else scale
+    scaled = (query * scale) @ _shared_by(key, heads).mT
+    masked = capped = softcap * np.tanh(scaled / softcap) if softcap > 0 else scaled
+    if mask is not None:
+        mask = np.broadcast_to(mask, shape)
+        masked = np.where(mask, masked, -np.inf) if mask.dtype == bool else masked + mask
+    if is_causal:
+        masked = np.where(np.tri(queries, shape[3], earlier, bool), masked, -np.inf)
+    weights = _weights(masked)
+    result = _join_heads(weights @ _shared_by(value, heads), rank)
+    return result, key, value, (scaled, capped, masked, weights)[qk_matmul_output_mode]
+
+
+def rotary_embedding(
+    x: Array,
+    cos: Array,
+    sin: Array,
+    positions: Array | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Array:
+    """Turn pairs of each head's first features. The tables have a column for each pair."""
+    heads = _split_heads(x, num_heads)
+    count = rotary_embedding_dim or heads.shape[3]
+    if not 2 * cos.shape[-1] == 2 * sin.shape[-1] == count <= heads.shape[3]:
+        raise ValueError(f"{count} of {heads.shape[3]} features need {count / 2:g} angles")
+    if positions is not None:
+        check_result_shape((*positions.shape, count))
+        cos, sin = cos[positions], sin[positions]
+    cos, sin = cos[:, None], sin[:, None]
+    first = (..., slice(0, count, 2) if interleaved else slice(count // 2))
+    second = (..., slice(1, count, 2) if interleaved else slice(count // 2, count))
+    result = heads.copy("K")
+    result[first] = cos * heads[first] - sin * heads[second]
+    result[second] = sin * heads[first] + cos * heads[second]
+    return _join_heads(result, x.ndim)
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "Attention": attention,
+    "RotaryEmbedding": rotary_embedding,
+}

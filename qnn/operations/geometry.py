@@ -1,0 +1,262 @@
+"""Shape arithmetic of the Graph's operations, shared by their NumPy forms and by lowering."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from qnn.arrays import Array, Shape
+from qnn.operations.limits import check_result_shape
+
+Ints = Sequence[int]
+Pads = tuple[tuple[int, int], ...]
+
+
+def integers(values: Array | Ints) -> Shape:
+    return tuple(int(value) for value in np.ravel(values))
+
+
+def normal_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ValueError(f"axis {axis} does not exist in a tensor of {rank} dimensions")
+    return axis % rank
+
+
+def normal_axes(axes: Array | Ints | None, rank: int) -> Shape:
+    """Return non-negative axes; None stands for all of them."""
+    if axes is None:
+        return tuple(range(rank))
+    result = tuple(normal_axis(axis, rank) for axis in integers(axes))
+    if len(set(result)) < len(result):
+        raise ValueError(f"axes {result} name an axis twice")
+    return result
+
+
+class Window(NamedTuple):
+    """A kernel's walk over the spatial axes, with explicit (before, after) pads for each."""
+
+    kernel: Shape
+    strides: Shape
+    dilations: Shape
+    pads: Pads
+    output: Shape
+
+    @property
+    def spans(self) -> Shape:
+        return _spans(self.kernel, self.dilations)
+
+
+def _spans(kernel: Shape, dilations: Shape) -> Shape:
+    return tuple((size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True))
+
+
+def _per_axis(name: str, values: Ints | None, count: int, least: int) -> Shape:
+    if values is None:
+        return (least,) * count
+    if len(values) != count or min(values, default=least) < least:
+        raise ValueError(f"{name} is {tuple(values)}; it needs {count} values of {least} or more")
+    return tuple(values)
+
+
+def _explicit_pads(pads: Ints | None, rank: int, auto_pad: str) -> Pads:
+    if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise ValueError(f"auto_pad is {auto_pad!r}; use NOTSET, VALID, SAME_UPPER or SAME_LOWER")
+    flat = _per_axis("pads", pads if auto_pad == "NOTSET" else None, 2 * rank, 0)
+    return tuple(zip(flat[:rank], flat[rank:], strict=True))
+
+
+def _halves(total: int, auto_pad: str) -> tuple[int, int]:
+    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return before, total - before
+
+
+def sliding_window(
+    sizes: Ints,
+    kernel_shape: Ints,
+    *,
+    strides: Ints | None = None,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+) -> Window:
+    """Resolve a convolution's or a pool's attributes for an input of these spatial sizes.
+
+    With `ceil_mode` the last window may reach past the pads, but never starts after the input.
+    """
+    rank = len(sizes)
+    kernel = _per_axis("kernel_shape", kernel_shape, rank, 1)
+    strides = _per_axis("strides", strides, rank, 1)
+    dilations = _per_axis("dilations", dilations, rank, 1)
+    pairs, output = list(_explicit_pads(pads, rank, auto_pad)), []
+    for axis, span in enumerate(_spans(kernel, dilations)):
+        size, stride = sizes[axis], strides[axis]
+        if auto_pad.startswith("SAME"):
+            pairs[axis] = _halves(max(0, (size - 1) // stride * stride + span - size), auto_pad)
+        room = size + sum(pairs[axis]) - span
+        count = room // stride + 1
+        if ceil_mode and room % stride and count * stride < size + pairs[axis][0]:
+            count += 1
+        if count < 1:
+            raise ValueError(f"a window of {span} does not fit the input's size {tuple(sizes)}")
+        output.append(count)
+    return Window(kernel, strides, dilations, tuple(pairs), check_result_shape(output))
+
+
+def transposed_window(
+    sizes: Ints,
+    kernel_shape: Ints,
+    *,
+    strides: Ints | None = None,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    auto_pad: str = "NOTSET",
+    output_padding: Ints | None = None,
+    output_shape: Ints | None = None,
+) -> Window:
+    """Resolve ConvTranspose's attributes.
+
+    The pads are what is cut from the full result, of size `(size - 1) * stride + span`. Output
+    padding is taken off the pad after, which may thus be negative.
+    """
+    rank = len(sizes)
+    kernel = _per_axis("kernel_shape", kernel_shape, rank, 1)
+    strides = _per_axis("strides", strides, rank, 1)
+    dilations = _per_axis("dilations", dilations, rank, 1)
+    extras = _per_axis("output_padding", output_padding, rank, 0)
+    pairs, output = list(_explicit_pads(pads, rank, auto_pad)), []
+    if output_shape is None and auto_pad.startswith("SAME"):
+        output_shape = [size * stride for size, stride in zip(sizes, strides, strict=True)]
+    for axis, span in enumerate(_spans(kernel, dilations)):
+        full = (sizes[axis] - 1) * strides[axis] + span + extras[axis]
+        if output_shape is not None:
+            total = full - output_shape[axis - rank]
+            pairs[axis] = _halves(total, auto_pad) if total > 0 else (0, total)
+        before, after = pairs[axis]
+        output.append(full - before - after)
+        pairs[axis] = before, after - extras[axis]
+    return Window(kernel, strides, dilations, tuple(pairs), check_result_shape(output))
+
+
+def adaptive_bounds(size: int, count: int) -> list[tuple[int, int]]:
+    """Return the start and end of each of an adaptive pool's `count` windows."""
+    return [(index * size // count, -(-(index + 1) * size // count)) for index in range(count)]
+
+
+def pad_pairs(pads: Array | Ints, rank: int, axes: Array | Ints | None = None) -> Pads:
+    """Turn Pad's flat `pads` into a (before, after) pair for every axis."""
+    flat, padded = integers(pads), normal_axes(axes, rank)
+    if len(flat) != 2 * len(padded):
+        raise ValueError(f"pads is {flat}; it needs {2 * len(padded)} values")
+    pairs = {axis: (flat[index], flat[index + len(padded)]) for index, axis in enumerate(padded)}
+    return tuple(pairs.get(axis, (0, 0)) for axis in range(rank))
+
+
+def reshape_target(shape: Shape, target: Array | Ints, allowzero: int = 0) -> Shape:
+    """Resolve the 0 (copy) and -1 (infer) in Reshape's target."""
+    wanted = integers(target)
+    sizes = [
+        shape[axis] if size == 0 and not allowzero and axis < len(shape) else size
+        for axis, size in enumerate(wanted)
+    ]
+    if sizes.count(-1) == 1 and 0 not in sizes:
+        sizes[sizes.index(-1)] = math.prod(shape) // -math.prod(sizes)
+    if math.prod(sizes) != math.prod(shape):
+        raise ValueError(f"a tensor of shape {shape} cannot take the shape {wanted}")
+    return check_result_shape(sizes)
+
+
+def slices(
+    shape: Shape, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None
+) -> tuple[slice, ...]:
+    """Turn Slice's inputs into one Python slice for every axis."""
+    count = len(integers(starts))
+    result = [slice(None)] * len(shape)
+    for axis, start, end, step in zip(
+        normal_axes(range(count) if axes is None else axes, len(shape)),
+        integers(starts),
+        integers(ends),
+        (1,) * count if steps is None else integers(steps),
+        strict=True,
+    ):
+        # Going backwards from before the first element, ONNX takes that element and Python none.
+        result[axis] = slice(max(start, -shape[axis]), end, step)
+    return tuple(result)
+
+
+def split_sizes(size: int, split: Array | None, count: int) -> Shape:
+    """Return the sizes of Split's parts; without `split` only the last may be smaller."""
+    if split is None:
+        part = -(-size // count)
+        sizes = (part,) * (count - 1) + (size - part * (count - 1),)
+    else:
+        sizes = integers(split)
+    if sum(sizes) != size or min(sizes) < 0:
+        raise ValueError(f"an axis of size {size} cannot be split into {sizes}")
+    return sizes
+
+
+def resize_target(
+    shape: Shape,
+    scales: Array | None,
+    sizes: Array | None,
+    axes: Ints | None = None,
+    keep_aspect_ratio_policy: str = "stretch",
+) -> tuple[Shape, tuple[float, ...]]:
+    """Return Resize's output shape and its scale on every axis."""
+    resized = normal_axes(axes, len(shape))
+    output, factors = list(shape), [1.0] * len(shape)
+    if sizes is not None and sizes.size:
+        wanted = dict(zip(resized, integers(sizes), strict=True))
+        ratios = {axis: size / shape[axis] if shape[axis] else 1.0 for axis, size in wanted.items()}
+        if keep_aspect_ratio_policy != "stretch":
+            choose = {"not_larger": min, "not_smaller": max}[keep_aspect_ratio_policy]
+            ratios = dict.fromkeys(resized, choose(ratios.values()))
+            wanted = {axis: int(shape[axis] * ratio + 0.5) for axis, ratio in ratios.items()}
+    elif scales is not None and scales.size:
+        ratios = dict(zip(resized, map(float, scales), strict=True))
+        # The product is rounded to float32, so that 10 * float32(0.7) is 7.
+        wanted = {axis: int(np.float32(shape[axis] * ratio)) for axis, ratio in ratios.items()}
+    else:
+        raise ValueError("Resize needs either scales or sizes")
+    for axis in resized:
+        output[axis], factors[axis] = wanted[axis], ratios[axis]
+    return check_result_shape(output), tuple(factors)
+
+
+def resize_coordinates(
+    size: int, count: int, scale: float, mode: str, roi: Sequence[float] = (0.0, 1.0)
+) -> Array:
+    """Return where each of `count` outputs lies among `size` inputs, for a transformation mode."""
+    index = np.arange(count, dtype=np.float64)
+    centres = ((index + 0.5) / scale).astype(np.float32) - 0.5
+    if mode == "half_pixel":
+        result = centres
+    elif mode == "pytorch_half_pixel":
+        result = centres * (count > 1)
+    elif mode == "half_pixel_symmetric":
+        result = centres + (size - count / scale) / 2
+    elif mode == "asymmetric":
+        result = index / scale
+    elif mode == "tf_half_pixel_for_nn":
+        result = (index + 0.5) / scale
+    elif mode == "align_corners":
+        result = index * (size - 1) / max(count - 1, 1)
+    elif mode == "tf_crop_and_resize":
+        share = index / (count - 1) if count > 1 else index + 0.5
+        result = (roi[0] + share * (roi[1] - roi[0])) * (size - 1)
+    else:
+        raise ValueError(f"coordinate_transformation_mode {mode!r} is not one that ONNX defines")
+    # Rounding puts a coordinate that should be whole, such as 1 / float32(1 / 3), on its pixel.
+    return result.astype(np.float32)
+
+
+def nearest_indices(coordinates: Array, size: int, nearest_mode: str) -> Array:
+    if nearest_mode == "round_prefer_floor":
+        nearest = np.ceil(coordinates - 0.5)
+    elif nearest_mode == "round_prefer_ceil":
+        nearest = np.floor(coordinates + 0.5)
+    else:
+        nearest = {"floor": np.floor, "ceil": np.ceil}[nearest_mode](coordinates)
+    return np.asarray(np.clip(nearest, 0, size - 1), np.int64)

@@ -1,0 +1,112 @@
+"""Gathers, scatters and selections."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from qnn.arrays import Array
+from qnn.operations.geometry import integers, normal_axis
+from qnn.operations.limits import check_result_shape
+
+_COMBINERS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+}
+
+
+def gather(x: Array, indices: Array, *, axis: int = 0) -> Any:
+    axis = normal_axis(axis, x.ndim)
+    check_result_shape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+    return np.take(x, indices, axis)
+
+
+def _element_index(indices: Array, axis: int) -> tuple[Array, ...]:
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
+    index[axis] = indices
+    return tuple(index)
+
+
+def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Any:
+    check_result_shape(indices.shape[:-1] + x.shape[batch_dims + indices.shape[-1] :])
+    batches = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
+    return x[(*batches, *np.moveaxis(indices, -1, 0))]
+
+
+def _scatter(x: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
+    result = x.copy()
+    if reduction == "none":
+        result[index] = updates
+    elif reduction == "mean":
+        counts = _scatter(np.ones(x.shape, np.int64), index, np.array(1), "add")
+        sums = _scatter(x.astype(np.result_type(x, np.int64)), index, updates, "add")
+        result[...] = sums / counts if x.dtype.kind == "f" else sums // counts
+    else:
+        _COMBINERS[reduction].at(result, index, updates)
+    return result
+
+
+def scatter_elements(
+    x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none"
+) -> Array:
+    return _scatter(x, _element_index(indices, axis), updates, reduction)
+
+
+def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
+    return _scatter(x, tuple(np.moveaxis(indices, -1, 0)), updates, reduction)
+
+
+def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
+    return np.compress(condition, x, axis)
+
+
+def non_zero(x: Array) -> Array:
+    return np.argwhere(x).T.astype(np.int64)
+
+
+def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
+    return (np.triu if upper else np.tril)(x, 0 if k is None else k.item())
+
+
+def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0) -> Array:
+    result = x.copy()
+    rows = np.moveaxis(result, (batch_axis, time_axis), (0, 1))
+    for row, length in zip(rows, integers(lengths), strict=True):
+        row[:length] = row[:length][::-1]
+    return result
+
+
+def top_k(
+    x: Array, k: Array, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Array, Array]:
+    """The result is always sorted, and of equal values the earlier comes first."""
+    count, axis = k.item(), normal_axis(axis, x.ndim)
+    if not 0 <= count <= x.shape[axis]:
+        raise ValueError(f"k is {count}, but axis {axis} has {x.shape[axis]} elements")
+    keys = x if not largest else -x if x.dtype.kind == "f" else ~x
+    indices = np.argsort(keys, axis, kind="stable").take(np.arange(count), axis)
+    return np.take_along_axis(x, indices, axis), indices.astype(np.int64)
+
+
+def unique(x: Array, *, axis: int | None = None, sorted: int = 1) -> tuple[Array, ...]:
+    values, first, inverse, counts = np.unique(x, True, True, True, axis)
+    order = np.arange(len(first)) if sorted else np.argsort(first)
+    indices = first[order], np.argsort(order)[inverse.ravel()], counts[order]
+    return values.take(order, axis or 0), *(index.astype(np.int64) for index in indices)
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "Compress": compress,
+    "Gather": gather,
+    "GatherElements": lambda x, indices, *, axis=0: x[_element_index(indices, axis)],
+    "GatherND": gather_nd,
+    "NonZero": non_zero,
+    "ReverseSequence": reverse_sequence,
+    "ScatterElements": scatter_elements,
+    "ScatterND": scatter_nd,
+    "TopK": top_k,
+    "Trilu": trilu,
+    "Unique": unique,
+}

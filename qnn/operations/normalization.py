@@ -1,0 +1,118 @@
+"""Softmax and the normalization layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from qnn.arrays import Array, Shape
+from qnn.operations.geometry import Ints, normal_axes, normal_axis
+from qnn.operations.reduction import lowest, mean
+
+
+def _below_peak(x: Array, axis: int) -> Any:
+    return x - x.max(axis, keepdims=True, initial=lowest(x.dtype))
+
+
+def softmax(x: Array, *, axis: int = -1) -> Any:
+    powers = np.exp(_below_peak(x, axis))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+def log_softmax(x: Array, *, axis: int = -1) -> Any:
+    shifted = _below_peak(x, axis)
+    # The peak's own term, 1, stays out of the sum, so that a probability near 1 keeps its digits.
+    others = (np.exp(shifted) - hardmax(x, axis=axis)).sum(axis, keepdims=True)
+    return shifted - np.log1p(others)
+
+
+def hardmax(x: Array, *, axis: int = -1) -> Array:
+    result = np.zeros_like(x)
+    if x.size:
+        np.put_along_axis(result, x.argmax(axis, keepdims=True), 1, axis)
+    return result
+
+
+def _per_channel(values: Array, x: Array) -> Array:
+    return values.reshape(values.shape + (1,) * (x.ndim - 1 - values.ndim))
+
+
+def _standardize(x: Array, axes: Shape, epsilon: float) -> tuple[Array, Array, Array]:
+    """Return the standardized values, the mean and the inverse of the standard deviation."""
+    x = x.astype(np.result_type(x, np.float32), copy=False)
+    centre = mean(x, axes)
+    deviations = x - centre
+    inverse = 1 / np.sqrt(mean(np.square(deviations), axes) + epsilon)
+    return deviations * inverse, centre, inverse
+
+
+def batch_normalization(
+    x: Array, scale: Array, bias: Array, centre: Array, variance: Array, *, epsilon: float = 1e-5
+) -> Array:
+    factor = _per_channel(scale / np.sqrt(variance + epsilon), x)
+    return np.asarray((x - _per_channel(centre, x)) * factor + _per_channel(bias, x), x.dtype)
+
+
+def group_normalization(
+    x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = 1e-5
+) -> Array:
+    groups = x.reshape(len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:])
+    standard = _standardize(groups, tuple(range(2, groups.ndim)), epsilon)[0].reshape(x.shape)
+    return np.asarray(standard * _per_channel(scale, x) + _per_channel(bias, x), x.dtype)
+
+
+def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
+    return group_normalization(x, scale, bias, num_groups=x.shape[1], epsilon=epsilon)
+
+
+def _axes_from(axis: int, x: Array) -> Shape:
+    return tuple(range(normal_axis(axis, x.ndim), x.ndim))
+
+
+def layer_normalization(
+    x: Array, scale: Array, bias: Array | None = None, *, axis: int = -1, epsilon: float = 1e-5
+) -> tuple[Array, Array, Array]:
+    standard, centre, inverse = _standardize(x, _axes_from(axis, x), epsilon)
+    result = standard * scale if bias is None else standard * scale + bias
+    return result.astype(x.dtype, copy=False), centre, inverse
+
+
+def rms_normalization(x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5) -> Array:
+    return np.asarray(
+        x / np.sqrt(mean(np.square(x), _axes_from(axis, x)) + epsilon) * scale, x.dtype
+    )
+
+
+def mean_variance_normalization(x: Array, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Any:
+    _, centre, inverse = _standardize(x, normal_axes(axes, x.ndim), 0)
+    return ((x - centre) / (1 / inverse + epsilon)).astype(x.dtype, copy=False)
+
+
+def lp_normalization(x: Array, *, axis: int = -1, p: int = 2) -> Any:
+    norm = np.linalg.norm(x, p, axis, keepdims=True)
+    return x / np.where(norm == 0, 1, norm)
+
+
+def local_response_normalization(
+    x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Any:
+    squares, sums = np.square(x), np.zeros_like(x)
+    for channel in range(x.shape[1]):
+        near = slice(max(0, channel - (size - 1) // 2), channel + size // 2 + 1)
+        sums[:, channel] = squares[:, near].sum(1)
+    return x / (bias + alpha / size * sums) ** beta
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "BatchNormalization": batch_normalization,
+    "GroupNormalization": group_normalization,
+    "Hardmax": hardmax,
+    "InstanceNormalization": instance_normalization,
+    "LayerNormalization": layer_normalization,
+    "LogSoftmax": log_softmax,
+    "LpNormalization": lp_normalization,
+    "LRN": local_response_normalization,
+    "MeanVarianceNormalization": mean_variance_normalization,
+    "RMSNormalization": rms_normalization,
+    "Softmax": softmax,
+}

@@ -1,0 +1,110 @@
+"""Audio front ends. A signal's last axis holds a real value, or a real and an imaginary one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from qnn.arrays import Array
+from qnn.operations.dtypes import DTYPES
+from qnn.operations.geometry import normal_axis
+from qnn.operations.limits import check_result_shape
+
+
+def _to_numbers(x: Array) -> Array:
+    if x.shape[-1] not in (1, 2):
+        raise ValueError(f"the last axis has size {x.shape[-1]}; it must be 1 (real) or 2")
+    return x[..., 0] if x.shape[-1] == 1 else x[..., 0] + 1j * x[..., 1]
+
+
+def _transform(values: Array, length: int, axis: int, onesided: int) -> Array:
+    spectrum = (np.fft.rfft if onesided else np.fft.fft)(values, length, axis)
+    return np.stack([spectrum.real, spectrum.imag], -1)
+
+
+def dft(
+    x: Array,
+    length: Array | None = None,
+    axis: Array | None = None,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Array:
+    along, values = normal_axis(-2 if axis is None else axis.item(), x.ndim), _to_numbers(x)
+    whole = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
+    count = whole if length is None else length.item()
+    check_result_shape((*x.shape[:along], count, *x.shape[along + 1 :]))
+    if not inverse:
+        return _transform(values, count, along, onesided).astype(x.dtype)
+    if onesided:
+        return np.fft.irfft(values, count, along)[..., None].astype(x.dtype)
+    signal = np.fft.ifft(values, count, along)
+    return np.stack([signal.real, signal.imag], -1).astype(x.dtype)
+
+
+def stft(
+    x: Array,
+    step: Array,
+    window: Array | None = None,
+    length: Array | None = None,
+    *,
+    onesided: int = 1,
+) -> Array:
+    values = x if x.ndim == 2 else _to_numbers(x)  # PyTorch exports leave out the last axis.
+    if length is not None:
+        count = length.item()
+    else:
+        count = values.shape[1] if window is None else len(window)
+    frames = sliding_window_view(values, count, 1)[:, :: step.item()]
+    check_result_shape(frames.shape)
+    weighted = frames if window is None else frames * window
+    return _transform(weighted, count, 2, onesided).astype(x.dtype)
+
+
+def _cosine_window(size: Array, periodic: int, dtype: int, *coefficients: float) -> Array:
+    (count,) = check_result_shape((size.item(),))
+    phase = 2 * np.pi * np.arange(count) / (count if periodic else count - 1)
+    terms = (weight * np.cos(order * phase) for order, weight in enumerate(coefficients))
+    return np.asarray(sum(terms), DTYPES[dtype])
+
+
+def blackman_window(size: Array, *, output_datatype: int = 1, periodic: int = 1) -> Array:
+    return _cosine_window(size, periodic, output_datatype, 0.42, -0.5, 0.08)
+
+
+def hamming_window(
+    size: Array,
+    *,
+    alpha: float = 25 / 46,
+    beta: float = 21 / 46,
+    output_datatype: int = 1,
+    periodic: int = 1,
+) -> Array:
+    return _cosine_window(size, periodic, output_datatype, alpha, -beta)
+
+
+def hann_window(size: Array, *, output_datatype: int = 1, periodic: int = 1) -> Array:
+    return _cosine_window(size, periodic, output_datatype, 0.5, -0.5)
+
+
+def mel_weight_matrix(
+    bands: Array, length: Array, rate: Array, low: Array, high: Array, *, output_datatype: int = 1
+) -> Array:
+    bins, count = check_result_shape((length.item() // 2 + 1, bands.item()))
+    low_mel, high_mel = (2595 * np.log10(1 + edge.item() / 700) for edge in (low, high))
+    mels = np.linspace(low_mel, high_mel, count + 2, endpoint=False)
+    edges = (length.item() + 1) * 700 * (10 ** (mels / 2595) - 1) // rate.item()
+    offset = np.arange(bins)[:, None] - edges[1:-1]
+    width = np.maximum(np.where(offset < 0, np.diff(edges)[:-1], np.diff(edges)[1:]), 1)
+    return np.asarray(np.maximum(1 - np.abs(offset) / width, 0), DTYPES[output_datatype])
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "BlackmanWindow": blackman_window,
+    "DFT": dft,
+    "HammingWindow": hamming_window,
+    "HannWindow": hann_window,
+    "MelWeightMatrix": mel_weight_matrix,
+    "STFT": stft,
+}

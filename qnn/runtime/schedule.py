@@ -1,0 +1,229 @@
+"""Schedule: collects the steps of an operator or a model, and links them into a Program."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from qnn.arrays import MAX_ELEMENTS, Array, DType, Shape
+from qnn.runtime import native, settings
+from qnn.runtime.memory import aligned_memory
+from qnn.runtime.tasks import Task, fuse, place
+from qnn.runtime.view import INT8, Buffer, View, dense_strides, loop_nest, view_of
+
+# A barrier, and fetching what another core wrote, cost a thread about half of this.
+CYCLES_PER_THREAD = 4_000
+SHARES_PER_PROGRAM = 8  # of that size, to pay for opening a parallel region
+# Waking a sleeping worker can take 100 microseconds. Below this, runtime/pace.pxi decides.
+CYCLES_PER_TEAM = 1_000_000
+# Ctrl-C waits about a third of a second. Each check may wait 5 ms for a busy thread's GIL.
+CYCLES_BETWEEN_SIGNALS = 1e9
+BYTES_PER_CYCLE = 8  # what one core moves beyond its L2 cache
+ROW_BYTES_PER_CYCLE = 16  # what a typical element-wise kernel reads and writes
+# Below this many contiguous bytes, a call for each row costs more than a copy that joins them.
+SHORT_ROW = 16
+
+
+class Plan(NamedTuple):
+    program: native.Program
+    tasks: list[Task]
+
+
+class Schedule:
+    def __init__(self, *, sketch: bool = False, for_threads: bool = False) -> None:
+        self.isa = settings.active
+        self.sketch = sketch
+        """Whether only shapes and sizes are wanted, so that no weights should be packed."""
+        self.for_threads = for_threads
+        """Whether a team is expected to run the program, which pays for a larger arena."""
+        self.name = ""
+        """Labels the tasks that are emitted next."""
+        self._tasks: list[Task] = []
+        self._constants: list[Array] = []
+        self._outputs: list[View] = []
+        self._next_slot = native.FIRST_ARRAY_SLOT
+
+    def _take_slot(self) -> int:
+        self._next_slot += 1
+        return self._next_slot - 1
+
+    def input(self, array: Array) -> View:
+        """Declare the program's next input. All inputs come before the first output."""
+        return view_of(array, self._take_slot())
+
+    def constant(self, array: Array) -> View:
+        self._constants.append(array)
+        return view_of(array, native.CONSTANT_SLOT, array.ctypes.data)
+
+    def new(self, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> View:
+        """Return a view of fresh arena memory. Steps write int8 in its unsigned form."""
+        if math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
+            raise ValueError(f"a tensor of shape {shape} exceeds {MAX_ELEMENTS} elements")
+        buffer = Buffer(math.prod(shape) * dtype.itemsize)
+        strides = dense_strides(shape, dtype.itemsize, order)
+        return View(buffer, shape, strides, dtype, flipped=dtype == INT8)
+
+    def new_like(self, x: View, shape: Shape, order: Sequence[int] | None = None) -> View:
+        """Return fresh memory for bytes that mean what those of `x` do."""
+        fresh = self.new(shape, x.dtype, order)
+        return replace(fresh, scale=x.scale, zero_point=x.zero_point, flipped=x.flipped)
+
+    def emit(
+        self,
+        step: native.Step,
+        kernel: str,
+        output: View,
+        *inputs: View,
+        cycles: float | None = None,
+        multiply_adds: int = 0,
+        takes_followers: bool = False,
+    ) -> None:
+        """Append a step. One that `takes_followers` reports each finished range of its output."""
+        if output.size:
+            if cycles is None:
+                cycles = sum(view.size * view.dtype.itemsize for view in (output, *inputs))
+                cycles /= ROW_BYTES_PER_CYCLE
+            details = (cycles, multiply_adds, takes_followers and output.dtype.itemsize == 1)
+            self._tasks.append(Task(step, kernel, self.name, output, inputs, *details))
+
+    def mark(self) -> int:
+        return len(self._tasks)
+
+    def undo(self, mark: int) -> None:
+        """Forget the steps emitted since `mark()`."""
+        del self._tasks[mark:]
+
+    def rows(self, step: native.RowStep, kernel: str, output: View, *inputs: View) -> View:
+        """Append an element-wise step. Its inputs broadcast to `output`, which is returned."""
+        inputs = tuple(self._along_rows(x.broadcast_to(output.shape), output) for x in inputs)
+        step.loop_over(*loop_nest(output, *inputs), unit=256)
+        self.emit(step, kernel, output, *inputs, takes_followers=True)
+        return output
+
+    def _along_rows(self, x: View, output: View) -> View:
+        shape, (_, strides) = loop_nest(output, x)
+        if strides[-1] == x.dtype.itemsize and (len(shape) == 1 or shape[-1] >= SHORT_ROW):
+            return x
+        return self.copy(x, output.order)
+
+    def copy_into(self, target: View, source: View) -> None:
+        """Copy between views of equal shape and dtype; flipping needs a target with rows."""
+        if target.flipped != source.flipped:
+            self.rows(native.ClampStep(self.isa, 128), "flip", target, source)
+            return
+        shape, strides = loop_nest(target, source)
+        itemsize = source.dtype.itemsize
+        step: native.LoopStep
+        if strides[0][-1] == strides[1][-1] == itemsize:
+            if len(shape) == 1:
+                step, unit = native.CopyStep(self.isa, itemsize), 256
+            else:
+                step, unit = native.CopyStep(self.isa, shape[-1] * itemsize), 1
+                shape, strides = shape[:-1], [each[:-1] for each in strides]
+        elif itemsize == strides[0][-1] == 1 and 1 in strides[1]:
+            step, unit = native.TransposeStep(self.isa, shape[-1], strides[1][-1]), 64
+            columns = strides[1].index(1)
+            axes = [*(axis for axis in range(len(shape) - 1) if axis != columns), columns]
+            shape, *strides = (tuple(each[axis] for axis in axes) for each in (shape, *strides))
+        else:
+            step, unit = native.CopyStep(self.isa, itemsize), 64
+        step.loop_over(shape, strides, unit)
+        kernel = "transpose" if isinstance(step, native.TransposeStep) else "copy"
+        self.emit(step, kernel, target, source)
+
+    def copy(self, x: View, order: Sequence[int] | None = None) -> View:
+        target = self.new_like(x, x.shape, order)
+        self.copy_into(target, x)
+        return target
+
+    def contiguous(self, x: View) -> View:
+        return x if x.is_dense() else self.copy(x)
+
+    def unsigned(self, x: View) -> View:
+        """Return `x` with bytes that kernels can read."""
+        if x.is_unsigned:
+            return x
+        target = replace(self.new_like(x, x.shape, x.order), flipped=True)
+        self.copy_into(target, x)
+        return target
+
+    def with_slack(self, x: View, slack: int) -> View:
+        """Return `x` in memory where reading `slack` bytes beyond either end is harmless."""
+        if slack and x.buffer.slot is not None:
+            x = self.copy(x)
+        x.buffer.slack = max(x.buffer.slack, slack)
+        return x
+
+    def reshape(self, x: View, shape: Shape) -> View:
+        """Reshape as NumPy does. A copy keeps as much of the memory order as it can."""
+        if math.prod(shape) != x.size or min(shape, default=0) < 0:
+            raise ValueError(f"cannot reshape {x.shape} to {shape}")
+        if (view := x.reshaped(shape)) is None:
+            groups = sorted(x.merged_axes(shape), key=lambda g: -min(abs(x.strides[a]) for a in g))
+            order = [axis for axis in range(x.ndim) if x.shape[axis] == 1]
+            return self.reshape(self.copy(x, order + [a for g in groups for a in g]), shape)
+        return view
+
+    def pad(self, x: View, widths: Sequence[tuple[int, int]], byte: int) -> View:
+        """Return 8-bit `x`, contiguous, with (before, after) more of `byte` on each axis."""
+        padded = [axis for axis, pair in enumerate(widths) if any(pair)]
+        if not padded:
+            return x
+        shape = tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True))
+        result, last = self.new_like(x, shape), padded[-1]
+        if not x[(slice(1),) * last].is_dense():
+            x = self.copy(x)
+        outer = list(zip(x.shape[:last], x.strides, widths, strict=False))
+        inside = [(0, 1)] + [(before, before + size) for size, _, (before, _) in outer]
+        lengths = (widths[last][0], x.shape[last], widths[last][1])
+        left, middle, right = (length * result.strides[last] for length in lengths)
+        step = native.PadStep(self.isa, inside, left, middle, right, byte)
+        step.loop_over((1, *shape[:last]), [(0, *each.strides[:last]) for each in (result, x)])
+        corner = x.offset - sum(before * stride for _, stride, (before, _) in outer)
+        self.emit(step, "pad", result, replace(x, offset=corner))
+        return result
+
+    def output(self, x: View, strides: Shape | None = None) -> None:
+        """Declare the program's next output, by default without gaps and in the order of `x`."""
+        if strides is None:
+            strides = dense_strides(x.shape, x.dtype.itemsize, x.order)
+        target = View(Buffer(x.size * x.dtype.itemsize), x.shape, strides, x.dtype)
+        if x.flipped:
+            order = target.order if target.fills_buffer else x.order
+            plain = replace(self.new_like(x, x.shape, order), flipped=False)
+            self.copy_into(plain, x)
+            x = plain
+        unclaimed = x.buffer.slot is None and not x.buffer.slack
+        if unclaimed and x.fills_buffer and x.has_strides(strides):
+            x.buffer.slot = self._take_slot()
+        else:
+            target.buffer.slot = self._take_slot()
+            self.copy_into(target, x)
+        self._outputs.append(target)
+
+    def link(self, arenas: list[Array], *, fusion: bool = True) -> Plan:
+        tasks = fuse(self._tasks) if fusion else self._tasks
+        total = sum(task.cycles for task in self._tasks)
+        threaded = total >= SHARES_PER_PROGRAM * CYCLES_PER_THREAD
+        arena_bytes = place(tasks, self.for_threads and total >= CYCLES_PER_TEAM)
+        unchecked = 0.0
+        for task in tasks:
+            cycles = sum(link.cycles for link in task.chain)
+            if threaded:
+                shares = cycles / CYCLES_PER_THREAD
+                task.step.max_team = int(np.clip(shares, 1, settings.MAX_THREADS))
+            task.step.checks_signals = unchecked > CYCLES_BETWEEN_SIGNALS
+            unchecked = cycles if task.step.checks_signals else unchecked + cycles
+            for link in task.chain:
+                places = [(v.buffer.slot or 0, v.buffer.offset + v.offset) for v in link.operands]
+                link.step.bind(places)
+        outputs = [(view.dtype, view.shape, view.strides) for view in self._outputs]
+        steps = [task.step for task in tasks]
+        program = native.Program(
+            steps, outputs, arena_bytes, arenas, aligned_memory, self._constants
+        )
+        program.is_brief = total < CYCLES_PER_TEAM
+        program.is_fine_grained = total < len(tasks) * SHARES_PER_PROGRAM * CYCLES_PER_THREAD
+        return Plan(program, tasks)

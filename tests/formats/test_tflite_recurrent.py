@@ -1,0 +1,165 @@
+"""TFLite's recurrent cells, variables and loops, against LiteRT."""
+
+import numpy as np
+import pytest
+
+import qnn
+from tests.support.tflite_files import (
+    RELU,
+    TANH,
+    TFLiteFile,
+    assert_agree,
+    check,
+    ints,
+    invoke,
+    litert,
+    random_values,
+    run,
+)
+
+
+def lstm_inputs(file, x, batch, coupled=False, peepholes=False, norm=False, width=None):
+    cells, seeds = 5, iter(range(99))
+
+    def gates(shape, count=4, present=True):
+        values = [random_values(shape, seed=next(seeds)) if present else -1 for _ in range(count)]
+        return [-1, *values[1:]] if coupled else values
+
+    return [
+        *(x, *gates((cells, 3)), *gates((cells, width or cells))),
+        *(*gates((cells,), 3, peepholes), *gates((cells,))),
+        *([random_values((width, cells)), random_values((width,))] if width else [-1, -1]),
+        *(file.tensor((batch, size), isVariable=True) for size in (width or cells, cells)),
+        *gates((cells,), present=norm),
+    ]
+
+
+@pytest.mark.parametrize("time_major", [False, True])
+@pytest.mark.parametrize(
+    "variant",
+    [{}, {"coupled": True, "peepholes": True}, {"peepholes": True, "norm": True, "width": 4}],
+)
+def test_sequence_lstm(time_major, variant):
+    file = TFLiteFile()
+    inputs = lstm_inputs(file, file.input((6, 2, 3)), 2 if time_major else 6, **variant)
+    options = {"timeMajor": time_major, "cellClip": 0.9, "projClip": 1.5}
+    file.op(
+        "UNIDIRECTIONAL_SEQUENCE_LSTM",
+        *(inputs, file.output(), "UnidirectionalSequenceLSTM"),
+        fusedActivationFunction=TANH,
+        **options,
+    )
+    check(file)
+
+
+@pytest.mark.parametrize(("x_scale", "weight_scale"), [(1 / 128, 1 / 128), (1 / 32, 1 / 24)])
+def test_integer_lstm_runs_in_float_and_saturates_alike(x_scale, weight_scale):
+    file, scale = TFLiteFile(), 1 / 128
+    x = file.input((1, 6, 3), "int8", x_scale)
+    weights = [
+        file.constant(random_values((5, 3 + i // 4 * 2), "int8", i), weight_scale) for i in range(8)
+    ]
+    biases = [
+        file.constant(999 * random_values((5,), "int32", i), x_scale * weight_scale)
+        for i in range(4)
+    ]
+    hidden = file.tensor((1, 5), "int8", scale, 3, isVariable=True)
+    cell = file.tensor((1, 5), "int16", 2**-11, isVariable=True)
+    inputs = [x, *weights, -1, -1, -1, *biases, -1, -1, hidden, cell, -1, -1, -1, -1]
+    y = file.output((), "int8", scale, 3)
+    options = "UnidirectionalSequenceLSTM"
+    file.op("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, y, options, fusedActivationFunction=TANH)
+    file.graph.operators[0].intermediates = [file.tensor((0,), "int8", scale, 3) for _ in range(5)]
+    check(file, steps=1)
+
+
+@pytest.mark.parametrize("activation", [0, RELU, TANH])
+def test_sequence_rnn(activation):
+    file = TFLiteFile()
+    inputs = [file.input((2, 4, 3)), *map(random_values, [(5, 3), (5, 5), (5,)])]
+    inputs.append(file.tensor((2, 5), isVariable=True))
+    kind = "UNIDIRECTIONAL_SEQUENCE_RNN"
+    file.op(kind, inputs, file.output(), "SequenceRNN", fusedActivationFunction=activation)
+    check(file)
+
+
+def streaming_file(kind):
+    file = TFLiteFile()
+    if kind == "integer SVDF":
+        inputs = [
+            file.input((1, 3), "int8", 0.02, 5),
+            file.constant(random_values((8, 3), "int8"), 0.01),
+        ]
+        inputs.append(file.constant(random_values((8, 5), "int16") // 64, 1e-3))
+        inputs.append(file.constant(99999 * random_values((4,), "int32"), 1e-6))
+        inputs.append(file.tensor((1, 40), "int16", 1e-3, isVariable=True))
+        y = file.output((1, 4), "int8", 0.05, -128)
+        file.op("SVDF", inputs, y, "SVDF", rank=2, fusedActivationFunction=RELU)
+        return file
+    x, y = file.input((1, 3)), file.output()
+    if kind == "SVDF":
+        weights = map(random_values, [(8, 3), (8, 5), (4,)])
+        state = file.tensor((1, 40), isVariable=True)
+        file.op(kind, [x, *weights, state], y, kind, rank=2, fusedActivationFunction=RELU)
+    elif kind == "RNN":
+        weights = map(random_values, [(5, 3), (5, 5), (5,)])
+        state = file.tensor((1, 5), isVariable=True)
+        file.op(kind, [x, *weights, state], y, kind, fusedActivationFunction=TANH)
+    elif kind == "sequence of one":
+        x = file.op("RESHAPE", [x, ints(1, 1, 3)], file.tensor((1, 1, 3)))
+        kind, options = "UNIDIRECTIONAL_SEQUENCE_LSTM", "UnidirectionalSequenceLSTM"
+        file.op(kind, lstm_inputs(file, x, 1), y, options, fusedActivationFunction=TANH)
+    elif kind == "LSTM":
+        file.op(kind, lstm_inputs(file, x, 1), y, kind, fusedActivationFunction=TANH)
+    else:
+        file.op("CALL_ONCE", [], [], "CallOnce", initSubgraphIndex=1)
+        handle = file.op(
+            "VAR_HANDLE", [], file.tensor((), "resource"), "VarHandle", sharedName="sum"
+        )
+        file.op("ADD", [x, file.op("READ_VARIABLE", [handle], file.tensor((1, 3)))], y, "Add")
+        file.op("ASSIGN_VARIABLE", [handle, y], [])
+        file.new_subgraph()
+        handle = file.op(
+            "VAR_HANDLE", [], file.tensor((), "resource"), "VarHandle", sharedName="sum"
+        )
+        file.op("ASSIGN_VARIABLE", [handle, np.zeros((1, 3), np.float32)], [])
+    return file
+
+
+@pytest.mark.parametrize(
+    "kind", ["SVDF", "integer SVDF", "RNN", "LSTM", "sequence of one", "resource variable"]
+)
+def test_state_is_fresh_with_a_warning_or_carried_by_the_caller(tmp_path, kind):
+    file = streaming_file(kind)
+    with pytest.warns(UserWarning, match="each call starts afresh"):
+        check(file, steps=1)
+    path = file.save(tmp_path / "stream.tflite")
+    model, interpreter = qnn.load(path, carry_state=True), litert(path)
+    assert (model.inputs[1].name, model.outputs[1].name) == ("state0", "state0.next")
+    state = [np.zeros(info.shape, info.dtype) for info in model.inputs[1:]]
+    for step in range(7):
+        x = random_values((1, 3), model.inputs[0].dtype, step)
+        y, *state = run(model, x, *state)
+        assert_agree([y], invoke(interpreter, x), steps=1)
+
+
+def loop_file(limit):
+    """x = tanh(x) * 2, `limit` times."""
+    file = TFLiteFile()
+    x, counter = file.input((1, 3)), file.tensor((), "int32")
+    fields = {"condSubgraphIndex": 1, "bodySubgraphIndex": 2}
+    file.op("WHILE", [np.int32(0), x], [counter, file.output((1, 3))], "While", **fields)
+    file.new_subgraph()
+    counter, x = file.input((), "int32"), file.input((1, 3))
+    file.op("LESS", [counter, np.int32(limit)], file.output((), "bool"))
+    file.new_subgraph()
+    counter, x = file.input((), "int32"), file.input((1, 3))
+    file.op("ADD", [counter, np.int32(1)], file.output((), "int32"), "Add")
+    squashed = file.op("TANH", [x], file.tensor((1, 3)))
+    file.op("MUL", [squashed, np.float32(2)], file.output((1, 3)), "Mul")
+    return file
+
+
+@pytest.mark.parametrize("limit", [0, 1, 5])
+def test_a_loop_with_a_fixed_count_is_unrolled(limit):
+    assert [node.op for node in check(loop_file(limit)).graph.nodes].count("Tanh") == limit

@@ -1,0 +1,172 @@
+"""No kernel touches a byte outside its arrays: each lies against a page that nobody may read."""
+
+import ctypes
+import functools
+import itertools
+import mmap
+import sys
+
+import numpy as np
+import pytest
+from numpy.lib.array_utils import byte_bounds
+
+import qnn
+from qnn import QTensor, ops
+from qnn.graph.ir import Graph, TensorInfo
+from qnn.kernels.winograd import winograd
+from qnn.ops.convolution import REAL
+from qnn.runtime import native, schedule
+from tests.support.layers import random_bytes, random_tensor, random_weight
+from tests.support.processes import in_fork
+from tests.support.random_graphs import RandomNetwork
+
+OUTPUT = {"output_scale": 0.05, "output_zero_point": 100}
+ROOM = 4 << 20
+rng = np.random.default_rng(0)
+
+
+@functools.cache
+def fenced_memory(index):
+    """Return bytes between two inaccessible pages; each index has its own."""
+    pages = np.frombuffer(mmap.mmap(-1, ROOM + 2 * mmap.PAGESIZE, mmap.MAP_PRIVATE), np.uint8)
+    for page in (pages[: mmap.PAGESIZE], pages[-mmap.PAGESIZE :]):
+        span = ctypes.c_void_p(page.ctypes.data), ctypes.c_size_t(page.size)
+        assert ctypes.CDLL(None).mprotect(*span, 0) == 0
+    return pages[mmap.PAGESIZE : -mmap.PAGESIZE]
+
+
+def fenced(array, index, at_end):
+    """Return an array with the same strides, whose last or first byte touches the fence."""
+    low, high = byte_bounds(array)
+    offset = array.ctypes.data - low + (ROOM - (high - low)) * at_end
+    return np.ndarray(array.shape, array.dtype, fenced_memory(index), offset, array.strides)
+
+
+@pytest.fixture
+def fence(monkeypatch):
+    """Run each program between fences as it is linked, and collect the classes of its steps."""
+    declare, link, inputs, steps = schedule.Schedule.input, schedule.Schedule.link, {}, set()
+
+    def declaring(self, array):
+        inputs.setdefault(self, []).append(array)
+        return declare(self, array)
+
+    def linking(self, arenas, **options):
+        plan, arrays = link(self, arenas, **options), tuple(inputs.pop(self))
+        program, expected = plan.program, plan.program(arrays, 1)
+        steps.update(type(each.step) for task in plan.tasks for each in task.chain)
+        for at_end in (True, False):
+            moved = [fenced(x, index, at_end) for index, x in enumerate((*arrays, *expected))]
+            for target, x in zip(moved, arrays, strict=False):
+                target[...] = x
+            arenas[:] = [fenced(np.empty(arenas[0].size, np.uint8), "arena", at_end)]
+            program.run(tuple(moved), 1)
+            for found, y in zip(moved[len(arrays) :], expected, strict=True):
+                assert found.tobytes() == y.tobytes()
+        arenas.clear()
+        return plan
+
+    monkeypatch.setattr(schedule.Schedule, "input", declaring)
+    monkeypatch.setattr(schedule.Schedule, "link", linking)
+    qnn.set_num_threads(1)
+    yield steps
+    qnn.set_num_threads(None)
+
+
+def q(*shape, dtype=np.uint8):
+    return random_tensor(rng, shape, dtype)
+
+
+def floats(*shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def conv(*shape, zero_point=0, **options):
+    weight = random_weight(rng, *shape)
+    return ops.Conv2d(QTensor(weight.values, weight.scale, zero_point, 0), **OUTPUT, **options)
+
+
+def linear(outputs, inputs, bias=None):
+    return ops.Linear(random_weight(rng, outputs, inputs), bias, **OUTPUT)
+
+
+def forced_winograd(n):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(winograd, "estimate", lambda *_: (0, 0, 0))
+        conv(n, 3, 3, n, padding=n % 2)(q(1, 5, 6, n))
+
+
+def one_node(op, x, *constants, quantized=False, **attrs):
+    graph = Graph([TensorInfo("x", x.shape, x.dtype)], [TensorInfo("y", None, x.dtype)])
+    y = graph.add(op, graph.add("DequantizeLinear", "x", np.float32(0.1)), *constants, **attrs)
+    graph.add(*("QuantizeLinear", y, np.float32(0.2)) if quantized else ("Identity", y), output="y")
+    return qnn.Model(graph)(x)
+
+
+@functools.cache
+def pixel_model(isa):
+    model = qnn.trace(ops.Quantize(0.02, 128), floats(1, 4, 4, 3))
+    model.graph.inputs[0] = TensorInfo("x", (1, None, None, 3), np.dtype(np.float32))
+    return model.with_pixel_input([0.1, 0.5, 0.7], 0.3, layout="nhwc")
+
+
+CASES = {
+    "quantize": lambda n: ops.Quantize(0.1, 3)(floats(n)),
+    "dequantize": lambda n: ops.Dequantize()(q(n, dtype=np.int8)),
+    "per channel": lambda n: qnn.quantize(floats(2, n), np.ones(n), 0, axis=1).dequantize(),
+    "clamp": lambda n: ops.ReLU()(q(n)),
+    "table": lambda n: ops.Tanh(**OUTPUT)(q(n)),
+    "add": lambda n: ops.Add(**OUTPUT)(q(n), q(n)),
+    "add to each row": lambda n: ops.Add(**OUTPUT)(q(3, n), q(n)),
+    "mul": lambda n: ops.Mul(**OUTPUT)(q(n), q(n)),
+    "scale": lambda n: one_node("Mul", random_bytes(rng, (2, n)), floats(n), quantized=True),
+    "prelu": lambda n: ops.PReLU(floats(n), **OUTPUT)(q(2, n)),
+    "transpose": lambda n: ops.Concat()(q(17, n).transpose(), q(n, 18)),
+    "concat": lambda n: ops.Concat()(q(2, n), q(2, n)),
+    "shuffle": lambda n: ops.ChannelShuffle(2)(q(2, 2 * n)),
+    "shuffle by 12": lambda n: ops.ChannelShuffle(12)(q(12 * n)),
+    "pad": lambda n: ops.Pad(1)(q(1, 2, n)),
+    "max pool": lambda n: ops.MaxPool2d(3, 1 + n % 2, 1)(q(1, 3, 7, n)),
+    "average pool": lambda n: ops.AvgPool2d(2, 2 - n % 2)(q(1, 2, 8, n)),
+    "global pool": lambda n: ops.GlobalAvgPool()(q(1, 66 - n, n)),
+    "nearest": lambda n: ops.Resize(scale_factor=2)(q(1, 2, 3, n)),
+    "bilinear": lambda n: ops.Resize((3, 5), mode="bilinear")(q(1, 2, 3, n)),
+    "softmax": lambda n: ops.Softmax()(q(2, n)),
+    "float softmax": lambda n: one_node("Softmax", random_bytes(rng, (2, n))),
+    "arg max": lambda n: one_node("ArgMax", random_bytes(rng, (2, n)), axis=1),
+    "pixels": lambda n: pixel_model(qnn.isa())(random_bytes(rng, (1, 1, n, 3))),
+    "linear": lambda n: linear(n, n)(q(1 + n % 13, n)),
+    "float linear": lambda n: linear(n, n, np.full(n, 1e9)).variant(output=REAL)(q(2, n)),
+    "dynamic linear": lambda n: ops.DynamicLinear(random_weight(rng, n, n))(floats(2, n)),
+    "convolution": lambda n: conv(n, 2, 3, n, zero_point=n % 3 * 50)(q(1, 3, 4, n)),
+    "small inputs": lambda n: linear(64, 8 * n)(QTensor(q(1 + n % 7, 8 * n).values, 0.05, 0)),
+    "winograd": forced_winograd,
+    "depthwise": lambda n: conv(n, 3, 3, 1, groups=n, padding=n % 2, stride=1 + n % 3 // 2)(
+        q(1, 4, 5, n)
+    ),
+}
+
+
+def subclasses(kind):
+    return {kind}.union(*map(subclasses, kind.__subclasses__()))
+
+
+def test_every_kernel_on_lengths_1_to_65(isa, fence):
+    def child():
+        for (name, case), length in itertools.product(CASES.items(), range(1, 66)):
+            print(name, length, end="\r", file=sys.stderr, flush=True)  # the last one names a crash
+            case(length)
+        missed = {kind for kind in subclasses(native.Step) - fence if not kind.__subclasses__()}
+        assert not missed, f"add a case for {missed}"
+
+    in_fork(child)
+
+
+def test_fused_steps(isa, fence):
+    def child():
+        for seed in range(3):
+            network = RandomNetwork([seed, *isa.encode()], shape=(1, 5, 7, 11))
+            qnn.Model(network.graph)(*network.random_inputs(3))
+        assert fence
+
+    in_fork(child)

@@ -1,0 +1,209 @@
+"""Threads, forks, signals, and the OpenMP settings of the process around qnn."""
+
+import pickle
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from threadpoolctl import threadpool_limits
+
+import qnn
+from qnn.kernels.winograd import winograd
+from qnn.runtime import native, schedule, settings
+from tests.support.layers import assert_same
+from tests.support.processes import in_fork, in_new_python, linux_only
+from tests.support.workers import block, convolution, image, workers_started
+
+pytestmark = pytest.mark.skipif(not native.HAS_OPENMP, reason="built without OpenMP")
+
+
+@pytest.fixture
+def frequent_switches():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)
+
+
+@pytest.mark.usefixtures("threaded", "frequent_switches")
+@pytest.mark.parametrize("create", [convolution, block])
+def test_threads_share_what_has_never_run(create):
+    qnn.set_num_threads(2)
+    inputs = [image(size) for size in (2, 5, 12, 16)]
+    expected, shared, start = list(map(create(), inputs)), create(), threading.Barrier(4)
+
+    def serve(x, y):
+        start.wait()
+        return all(np.array_equal(shared(x).values, y.values) for _ in range(500))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(serve, inputs, expected))
+
+
+def test_a_run_lets_other_threads_go_on():
+    conv, x = convolution(), image(128, batch=8)
+    out = np.zeros(x.shape, np.uint8)
+    conv.setup(x, out=out)
+    assert conv.run().values[-1, -1].any()
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(1000):
+            out[...] = 0
+            running = pool.submit(conv.run)
+            while not running.done():
+                if out[0, 0].any() and not out[-1, -1].any():
+                    return
+    pytest.fail("this thread never saw a run halfway")
+
+
+@linux_only
+def test_fork_after_a_run():
+    model = block(threads=2)
+    expected = model(image())
+
+    def child():
+        assert workers_started(model) == 1
+        assert_same(model(image()), expected)
+
+    in_fork(lambda: (child(), in_fork(child)))
+    assert_same(model(image()), expected)
+
+
+def test_fork_while_another_thread_runs():
+    model, x, done = block(threads=2), image(), threading.Event()
+    expected = model(x)
+
+    def serve():
+        with qnn.CachingAllocator():
+            while not done.is_set():
+                assert_same(model(x), expected)
+
+    def child():
+        with qnn.CachingAllocator():
+            assert_same(model(x), expected)
+
+    with ThreadPoolExecutor(1) as pool:
+        serving = pool.submit(serve)
+        try:
+            for _ in range(5):
+                in_fork(child)
+        finally:
+            done.set()
+        serving.result()
+
+
+def test_fork_while_another_thread_packs_weights(monkeypatch):
+    """A lock that the packing thread held would stay locked in the child."""
+    monkeypatch.setattr(settings, "active", settings.PORTABLE)
+    conv, x, pack = convolution(64), image(28, 64), winograd.pack
+    expected = pickle.loads(pickle.dumps(conv))(x)
+    packing, forked = threading.Event(), threading.Event()
+
+    def slow_pack(*arguments):
+        if not packing.is_set():
+            packing.set()
+            forked.wait()
+        return pack(*arguments)
+
+    monkeypatch.setattr(winograd, "pack", slow_pack)
+    with ThreadPoolExecutor(1) as pool:
+        first_call = pool.submit(conv, x)
+        try:
+            assert packing.wait(60), "this layer no longer packs weights in its first call"
+            in_fork(lambda: assert_same(conv(x), expected))
+        finally:
+            forked.set()
+        assert_same(first_call.result(), expected)
+
+
+@linux_only
+@pytest.mark.torch
+@pytest.mark.parametrize("modules", ["torch qnn", "qnn torch"])
+def test_fork_beside_pytorch(modules):
+    pytest.importorskip("torch")
+    in_new_python("-m", "tests.support.workers", *modules.split())
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("first", "variables", "workers"),
+    [
+        ("import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])", {}, 0),
+        ("", {"OMP_NUM_THREADS": "3"}, 2),
+        ("import qnn; qnn.set_num_threads(5)", {"OMP_THREAD_LIMIT": "3"}, 2),
+    ],
+    ids=["affinity", "OMP_NUM_THREADS", "a smaller team than asked for"],
+)
+def test_the_environment_sets_the_team(first, variables, workers):
+    code = f"{first}\nfrom tests.support.workers import *; print(workers_started(block()))"
+    assert in_new_python("-c", code, **variables) == str(workers)
+
+
+@linux_only
+def test_threadpoolctl_limits_the_default():
+    def child():
+        default = qnn.get_num_threads()
+        with threadpool_limits(1, "openmp"):
+            assert (qnn.get_num_threads(), workers_started(block())) == (1, 0)
+        assert qnn.get_num_threads() == default
+
+    in_fork(child)
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"cpu.max": "150000 100000\n"}, 1.5),
+        ({"cpu.max": "max 100000\n"}, np.inf),
+        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 0.5),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, np.inf),
+        ({}, np.inf),
+    ],
+)
+def test_a_container_quota_is_read(tmp_path, files, cores):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert settings._cpu_quota(tmp_path) == cores
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_ctrl_c_stops_a_long_call_and_leaves_the_model_usable(monkeypatch, threads):
+    monkeypatch.setattr(schedule, "CYCLES_BETWEEN_SIGNALS", 1e6)
+    conv, x = convolution(), image(128)
+
+    def deep(x):
+        for _ in range(100):
+            x = conv(x)
+        return x
+
+    model = qnn.trace(deep, image(1), threads=threads)
+    expected = model(x)
+    program = model._planner.first[native.layout_keys((x.values,))].program
+    out = np.zeros(x.shape, np.uint8)
+
+    def child():
+        signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.002)  # of CPU time, so it falls in the run
+            program.run((x.values, out), threads)
+        assert not out.any()
+        assert_same(model(x), expected)
+
+    in_fork(child)
+
+
+def test_exit_while_a_daemon_thread_runs():
+    in_new_python(
+        "-c",
+        "import threading\n"
+        "from tests.support.workers import block, image\n"
+        "model, x, running = block(threads=2), image(), threading.Event()\n"
+        "def serve():\n"
+        "    while model(x): running.set()\n"
+        "threading.stack_size(128 << 10)\n"  # the default of musl
+        "threading.Thread(target=serve, daemon=True).start()\n"
+        "running.wait()",
+    )

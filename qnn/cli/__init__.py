@@ -1,13 +1,12 @@
 """The `qnn` command: results on standard output, and each error as one line on standard error."""
 
-import json
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 
 from qnn.cli.arguments import make_parser
-from qnn.cli.result import describe_error, printable, tell
+from qnn.cli.result import describe_error, show, tell
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,10 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: tell(f"warning: {message}")
-            result = options.command(options)
-        text = json.dumps(result.data, indent=2, allow_nan=False) if options.json else result.text
-        if text:
-            print(printable(text), flush=True)
+            return 0 if show(options.command(options), options.json) else 1
     except BrokenPipeError:  # `qnn run ... | head`; Python must not try to flush again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -27,4 +23,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    return int(result.failed)

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from qnn.calibration.ranges import METHODS
 from qnn.cli import bench, info, run, write
-from qnn.cli.result import Result
+from qnn.cli.result import Results
 from qnn.version import __version__
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -49,7 +49,8 @@ def _add_normalization(parser: argparse.ArgumentParser) -> argparse._ArgumentGro
         meaning = f"one number, one for each channel with commas, or imagenet (default: {default})"
         add(f"--{name}", type=_numbers(name), help=meaning)
     add("--divisor", type=float, help="(default: 255)")
-    add("--swap-red-blue", action="store_true", help="reverse the order of the channels first")
+    swap = "reverse the order of the channels first"
+    add("--swap-red-blue", action=argparse.BooleanOptionalAction, help=swap)
     add("--layout", choices=["nchw", "nhwc"], help="the model's, if its shape fits both")
     return group
 
@@ -57,7 +58,8 @@ def _add_normalization(parser: argparse.ArgumentParser) -> argparse._ArgumentGro
 def _add_images(parser: argparse.ArgumentParser) -> None:
     add = _add_normalization(parser).add_argument
     add("--size", type=_size, metavar="HxW", help="where the model leaves the size free")
-    add("--stretch", action="store_true", help="resize the whole image, not its centre crop")
+    stretch = "resize the whole image, not its centre crop"
+    add("--stretch", action="store_const", dest="fit", const="stretch", help=stretch)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -66,7 +68,7 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(
-        function: Callable[[argparse.Namespace], Result], model_is_optional: bool = False
+        function: Callable[[argparse.Namespace], Results], model_is_optional: bool = False
     ) -> argparse.ArgumentParser:
         summary = function.__doc__
         child = commands.add_parser(function.__name__, help=summary, description=summary)

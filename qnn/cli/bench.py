@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from qnn.cli.files import check_target
-from qnn.cli.info import cpu_name
 from qnn.cli.inputs import Batch, random_inputs
 from qnn.cli.result import Result
 from qnn.formats.atomic import atomic_write
@@ -18,6 +17,7 @@ from qnn.formats.loading import load
 from qnn.model import Model
 from qnn.model.report import Profile
 from qnn.runtime import settings
+from qnn.runtime.system import cpu_name
 
 SECONDS = 2.0
 WARM_UP_CALLS = 3

@@ -1,9 +1,6 @@
 """`qnn info`."""
 
 import argparse
-import platform
-import re
-from pathlib import Path
 from typing import Any
 
 from qnn.cli.inputs import random_inputs
@@ -12,13 +9,8 @@ from qnn.formats.loading import load
 from qnn.graph.ir import TensorInfo
 from qnn.model.inputs import default_shape
 from qnn.runtime import native, settings
+from qnn.runtime.system import cpu_name
 from qnn.version import __version__
-
-
-def cpu_name() -> str:
-    table = Path("/proc/cpuinfo")
-    found = table.exists() and re.search(r"model name\s*: (.+)", table.read_text())
-    return found[1] if found else platform.processor() or platform.machine()
 
 
 def info(options: argparse.Namespace) -> Result:

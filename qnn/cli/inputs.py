@@ -1,22 +1,17 @@
 """From the files and options on a command line to the arrays that a model takes."""
 
 import argparse
-import zipfile
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from qnn import images
 from qnn.arrays import Array, Shape
 from qnn.cli.files import is_array
-from qnn.cli.result import tell
-from qnn.graph.ir import Graph, TensorInfo
+from qnn.cli.pictures import image_options, image_reader, preprocessing
+from qnn.graph.ir import TensorInfo
 from qnn.model import Model
 from qnn.model.inputs import as_input, default_shape, fits
-from qnn.model.pixels import image_layout
 from qnn.model.report import describe
 from qnn.operations.quantization import quantize_linear
 
@@ -24,23 +19,24 @@ Batch = tuple[Array, ...]
 """An array for each of a model's inputs."""
 
 
-def normalization(options: argparse.Namespace) -> dict[str, Any]:
-    """Return the arguments of `with_pixel_input` that the command line gives."""
-    given = {name: getattr(options, name) for name in ("mean", "std", "divisor")}
-    return {name: value for name, value in given.items() if value is not None}
-
-
 class Reader:
     """Reads each of `files` as batches for one model."""
 
     def __init__(self, model: Model, files: Collection[Path], options: argparse.Namespace) -> None:
         self._inputs = model.inputs
+        self.preprocessing = None
+        """What images go through, if there are any."""
         if not all(map(is_array, files)):
-            self._read_image = _image_reader(model.inputs, options)
-        elif normalization(options) or options.swap_red_blue:
+            if len(model.inputs) != 1:
+                count = len(model.inputs)
+                raise ValueError(f"the model has {count} inputs: pass .npz files, not images")
+            self.preprocessing = preprocessing(model.inputs[0], options)
+            self._read_image = image_reader(model.inputs[0], self.preprocessing)
+        elif files and image_options(options).keys() - {"layout", "fit", "size"}:
             raise ValueError("arrays go to the model as they are; the image options need images")
 
     def batches(self, path: Path) -> Iterator[Batch]:
+        """Yield a file whole, or in pieces if it is longer than the model's fixed first axis."""
         names = [info.name for info in self._inputs]
         arrays = _read_arrays(path, names) if is_array(path) else [self._read_image(path)]
         try:
@@ -55,7 +51,7 @@ def _read_arrays(path: Path, names: list[str]) -> list[Array]:
         try:
             loaded = np.load(file)
             arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-        except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        except Exception as error:  # Each layer of the format has its own type for damage.
             raise ValueError(f"{path} is not a whole NumPy file of numbers") from error
     if len(arrays) == len(names) == 1:
         names = list(arrays)
@@ -64,41 +60,17 @@ def _read_arrays(path: Path, names: list[str]) -> list[Array]:
     return [np.asarray(arrays[name]) for name in names]
 
 
-def _image_reader(inputs: list[TensorInfo], options: argparse.Namespace) -> Callable[[Path], Array]:
-    if len(inputs) != 1:
-        raise ValueError(f"the model has {len(inputs)} inputs: pass .npz files, not images")
-    (info,), given = inputs, normalization(options)
-    layout = image_layout(info, options.layout)
-    height, width = options.size or (None, None)
-    size = layout.height or height, layout.width or width
-    if options.size and options.size != size:
-        raise ValueError(f"--size does not fit the model's input, {describe(info)}")
-    if not given and info.dtype.itemsize == 1:  # Such an input nearly always is the pixel itself.
-        info = replace(info, scale=1 / 255, zero_point=int(np.iinfo(info.dtype).min))
-    elif not given:
-        tell("pixels are scaled to 0..1; use --mean, --std or --divisor if the model differs")
-    info = replace(info, shape=(1, *(info.shape or ())[1:]))
-    normalize = Model(Graph([info], [info])).with_pixel_input(
-        **given, swap_red_blue=options.swap_red_blue, layout=options.layout
-    )
-    return lambda path: normalize(
-        images.read_image(path, size, channels=layout.channels, crop=not options.stretch)[None]
-    )
-
-
 def _with_batch_axis(x: Array, info: TensorInfo) -> Array:
     return x[None] if not fits(x.shape, info) and fits((1, *x.shape), info) else x
 
 
 def _cut(arrays: list[Array], inputs: Sequence[TensorInfo]) -> list[Batch]:
-    """Cut arrays to the model's batch size, or, to bound memory, into single images."""
-    size, length = (inputs[0].shape or [None])[0], arrays[0].shape[:1]
-    if not isinstance(size, int):
-        size = int(arrays[0].ndim >= 4)  # At lower ranks the free axis may be time.
-    lengths_agree = any(length) and all(x.shape[:1] == length for x in arrays)
-    if not size or not lengths_agree or length[0] % size:
+    """A free axis is never cut: it may be time, or frames that the model pools."""
+    sizes, lengths = {(info.shape or [None])[0] for info in inputs}, {x.shape[:1] for x in arrays}
+    size, (length,) = sizes.pop(), lengths.pop() or (0,)
+    if sizes or lengths or not (isinstance(size, int) and 0 < size < length) or length % size:
         return [tuple(arrays)]
-    return [tuple(x[i : i + size] for x in arrays) for i in range(0, length[0], size)]
+    return [tuple(x[i : i + size] for x in arrays) for i in range(0, length, size)]
 
 
 def _as_input(x: Array, info: TensorInfo) -> Array:

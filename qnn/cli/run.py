@@ -2,7 +2,8 @@
 
 import argparse
 import functools
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,52 +12,71 @@ import numpy as np
 from qnn.arrays import Array
 from qnn.calibration.samples import progress
 from qnn.cli.files import find_files, output_files
-from qnn.cli.inputs import Reader
+from qnn.cli.inputs import Batch, Reader
 from qnn.cli.labels import read_labels
-from qnn.cli.result import Result, describe_error, json_number, tell
+from qnn.cli.result import Result, describe_error, json_number
 from qnn.formats.atomic import atomic_write
 from qnn.formats.loading import load
 from qnn.model import Model
 from qnn.operations.normalization import softmax
+from qnn.tables import printable
 from qnn.tensor import QTensor
 
 Entry = dict[str, Any]
 
 
-def run(options: argparse.Namespace) -> Result:
+def run(options: argparse.Namespace) -> Iterator[Result]:
     """Run a model on images or arrays, and show the top classes or describe the outputs."""
-    model, files = load(options.model, options.threads), find_files(options.inputs)
-    reader, entries = Reader(model, files, options), list[Entry]()
+    model, (files, errors) = load(options.model, options.threads), find_files(options.inputs)
+    reader = Reader(model, files, options)
     targets = output_files(files, options.output, len(model.outputs)) if options.output else {}
     labels = functools.cache(
         lambda count: read_labels(options.labels, count) if options.labels else {}
     )
-    for path in progress(files, "Running"):
+    yield from (_failure(error.filename, error) for error in errors)
+    # On a terminal the results show the progress, and would tear a bar apart.
+    for path in files if sys.stdout.isatty() else progress(files, "Running"):
         try:
-            results = [model(*batch) for batch in reader.batches(path)]
-        except (OSError, ValueError) as error:  # One bad file should not cost the others' results.
-            tell(f"error: {describe_error(error)}")
-            entries.append({"file": str(path), "error": describe_error(error)})
+            outputs = _outputs(model, list(reader.batches(path)))
+        except (OSError, ValueError, MemoryError) as error:
+            yield _failure(path, error)
             continue
-        outputs = _joined(model, results)
-        entries += _entries(path, outputs, labels, options)
-        if targets:
-            _save(targets[path], outputs)
-    text = "\n".join(_format(entry) for entry in entries if "error" not in entry)
-    return Result(text, entries, failed=any("error" in entry for entry in entries))
+        entries = _entries(path, outputs, labels, options)
+        try:
+            if targets:
+                _save(targets[path], outputs)
+        except OSError as error:
+            yield _failure(path, error)
+        yield from (Result(_format(entry), entry) for entry in entries)
 
 
-def _joined(model: Model, results: list[Any]) -> dict[str, Array]:
+def _failure(path: Path | str, error: Exception) -> Result:
+    """One bad file does not cost the others their results."""
+    message = describe_error(error)
+    message = message if message.startswith(str(path)) else f"{path}: {message}"
+    return Result(message, {"file": str(path), "error": message}, failed=True)
+
+
+def _outputs(model: Model, batches: list[Batch]) -> dict[str, Array]:
     """Return the outputs of all batches by name, as real numbers where they have a scale."""
-    outputs = {}
+    results, outputs = [model(*batch) for batch in batches], {}
     for index, info in enumerate(model.outputs):
         parts = [result[index] if isinstance(result, tuple) else result for result in results]
         parts = [part.values if isinstance(part, QTensor) else part for part in parts]
-        y = parts[0] if len(parts) == 1 else np.concatenate(list(map(np.atleast_1d, parts)))
+        y = parts[0] if len(parts) == 1 else _joined(info.name, parts, len(batches[0][0]))
         if info.scale is not None:
             y = (y.astype(np.float32) - (info.zero_point or 0)) * np.float32(info.scale)
         outputs[info.name] = y
     return outputs
+
+
+def _joined(name: str, parts: list[Array], batch: int) -> Array:
+    if any(len(np.atleast_1d(part)) != batch for part in parts):
+        raise ValueError(
+            f"the model takes {batch} sample(s) at a time, and its output {name!r} of shape "
+            f"{parts[0].shape} has no row for each: give each batch a file of its own"
+        )
+    return np.concatenate(list(map(np.atleast_1d, parts)))
 
 
 def _entries(
@@ -105,7 +125,7 @@ def _format(entry: Entry) -> str:
     for y in entry.get("outputs", ()):
         figures = "".join(f"  {key} {figure(y[key])}" for key in ("min", "mean", "max") if key in y)
         lines.append(f"  {y['name']}: {y['dtype']}{list(y['shape'])}{figures}")
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))
 
 
 def _save(target: Path, outputs: dict[str, Any]) -> None:

@@ -2,18 +2,21 @@
 
 import argparse
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from qnn.arrays import ceil_div
 from qnn.calibration import compare, quantize_model
 from qnn.cli.files import check_target, find_files
-from qnn.cli.inputs import Batch, Reader, normalization
+from qnn.cli.inputs import Batch, Reader
+from qnn.cli.pictures import image_options, preprocessing
 from qnn.cli.result import Result, json_number
 from qnn.errors import import_extra
+from qnn.formats.atomic import atomic_write
 from qnn.formats.loading import load
 from qnn.model import Model
+from qnn.tables import printable
 
 # The report runs both models in NumPy, and its figures settle within a few inputs.
 COMPARED_FILES = 8
@@ -26,7 +29,10 @@ def quantize(options: argparse.Namespace) -> Result:
     if options.plot:
         check_target(options.plot, (".png", ".svg", ".pdf"), options.model)
         import_extra("matplotlib", "plot").use("agg")
-    source, files = load(options.model, options.threads), list(find_files(options.samples))
+    source, (found, unreadable) = load(options.model, options.threads), find_files(options.samples)
+    if unreadable:
+        raise unreadable[0]
+    files = list(found)
     reader = Reader(source, files, options)
 
     def samples(paths: list[Path]) -> Iterator[Batch]:
@@ -34,10 +40,14 @@ def quantize(options: argparse.Namespace) -> Result:
 
     method = {"method": options.method} if options.method else {}
     model = quantize_model(options.model, samples(files), exclude=options.exclude, **method)
+    if image_options(options) and reader.preprocessing:
+        recorded = replace(model.inputs[0], preprocessing=reader.preprocessing)
+        model = Model(replace(model.graph, inputs=[recorded]), options.threads)
     line, data = _save(model, options.output)
     errors = compare(source, model, samples(files[:: ceil_div(len(files), COMPARED_FILES)]))
     if options.plot:
-        errors.plot().savefig(options.plot)
+        with atomic_write(options.plot) as file:
+            errors.plot().savefig(file, format=options.plot.suffix[1:].lower())
     data["layers"] = [
         asdict(e) | {"local": json_number(e.local), "accumulated": json_number(e.accumulated)}
         for e in errors
@@ -48,11 +58,13 @@ def quantize(options: argparse.Namespace) -> Result:
 def convert(options: argparse.Namespace) -> Result:
     """Write a model as .qnn or .onnx. With image options, the new one takes uint8 pixels."""
     check_target(options.output, MODEL_SUFFIXES, options.model)
-    model, given = load(options.model, options.threads), normalization(options)
-    if given or options.swap_red_blue or options.layout:
-        model = model.with_pixel_input(
-            **given, swap_red_blue=options.swap_red_blue, layout=options.layout
-        )
+    model = load(options.model, options.threads)
+    if image_options(options):
+        if not model.inputs:
+            raise ValueError("the image options need a model with an input")
+        arguments = asdict(preprocessing(model.inputs[0], options))
+        del arguments["fit"], arguments["size"]
+        model = model.with_pixel_input(**arguments)
     return Result(*_save(model, options.output))
 
 
@@ -61,4 +73,4 @@ def _save(model: Model, target: Path) -> tuple[str, dict[str, Any]]:
     size, fallbacks = target.stat().st_size, model.fallbacks
     steps = f"{len(fallbacks)} step(s) in NumPy" if fallbacks else "all steps native"
     data = {"file": str(target), "bytes": size, "exact": model.exact, "fallbacks": fallbacks}
-    return f"wrote {target}: {size:,} bytes, {steps}", data
+    return printable(f"wrote {target}: {size:,} bytes, {steps}"), data

@@ -112,11 +112,11 @@ class Model(native.ModelCall):
 
     def with_pixel_input(
         self,
-        mean: ArrayLike = 0.0,
-        std: ArrayLike = 1.0,
+        mean: ArrayLike | None = None,
+        std: ArrayLike | None = None,
         *,
-        divisor: float = 255,
-        swap_red_blue: bool = False,
+        divisor: float | None = None,
+        swap_red_blue: bool | None = None,
         layout: str | None = None,
     ) -> "Model":
         """Return a model whose first input is uint8 pixels, (batch, height, width, channels).
@@ -124,8 +124,17 @@ class Model(native.ModelCall):
         It gives the bytes that this one gives for `(pixels / divisor - mean) / std` in float32.
         `swap_red_blue` first reverses the channels, so `mean` and `std` are in the model's order.
         `layout`, "nchw" or "nhwc", is this model's, and needed only if its shape fits both.
+        The defaults are those of `Preprocessing`; or, without any of `mean`, `std` and `divisor`,
+        what `qnn quantize` recorded.
         """
-        graph = pixels.with_pixel_input(self.graph, mean, std, divisor, swap_red_blue, layout)
+        graph = pixels.with_pixel_input(
+            self.graph,
+            mean=mean,
+            std=std,
+            divisor=divisor,
+            swap_red_blue=swap_red_blue,
+            layout=layout,
+        )
         return Model(graph, self.threads, self._planner.strict)
 
     def profile(self, *inputs: Any, repeats: int = 10) -> report.Profile:

@@ -1,16 +1,18 @@
 """Putting the normalization of raw pixels in front of a graph that takes images."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from qnn.arrays import Array
-from qnn.graph.ir import Graph, TensorInfo
+from qnn.graph.ir import Graph, Preprocessing, TensorInfo
 from qnn.operations.dtypes import DTYPE_CODES
-from qnn.ops.arguments import check_number
+from qnn.ops.arguments import check_number, per_axis
 from qnn.tensor import as_float32
 
+NORMALIZATION = {"mean", "std", "divisor"}
 _CHANNEL_COUNTS = (1, 3, 4)
 
 
@@ -24,7 +26,20 @@ class ImageLayout:
     channels_first: bool
 
 
-def image_layout(info: TensorInfo, layout: str | None = None) -> ImageLayout:
+def image_layout(
+    info: TensorInfo, layout: str | None = None, size: tuple[int, int] | None = None
+) -> ImageLayout:
+    """Describe an input of images; `size` gives the height and width where those are free."""
+    image = _declared_layout(info, layout)
+    if size is None:
+        return image
+    height, width = per_axis(size, "size", 2)
+    if (image.height or height, image.width or width) != (height, width):
+        raise ValueError(f"size {height}x{width} does not fit input {info.name!r}, {info.shape}")
+    return replace(image, height=height, width=width)
+
+
+def _declared_layout(info: TensorInfo, layout: str | None) -> ImageLayout:
     """Find the channel axis by its size, unless `layout` names it; if free, it then gets 3."""
     if layout not in (None, "nchw", "nhwc"):
         raise ValueError(f"layout must be 'nchw', 'nhwc' or None, got {layout!r}")
@@ -56,25 +71,16 @@ def _per_channel(value: ArrayLike, name: str, channels: int) -> Array:
     return array
 
 
-def with_pixel_input(
-    source: Graph,
-    mean: ArrayLike,
-    std: ArrayLike,
-    divisor: float,
-    swap_red_blue: bool,
-    layout: str | None,
-) -> Graph:
-    """Return a graph whose first input is uint8 NHWC; `Model.with_pixel_input` says how."""
-    if not source.inputs:
-        raise ValueError("the model has no input")
-    info = source.inputs[0]
-    if info.dtype.kind != "f" and info.scale is None:
-        raise ValueError(
-            f"input {info.name!r} takes plain {info.dtype} already, so there is nothing to "
-            "normalize: pass it the pixels, with no mean, std, divisor or swap of red and blue"
-        )
-    image = image_layout(info, layout)
-    means, stds = (_per_channel(*each, image.channels) for each in ((mean, "mean"), (std, "std")))
+def _chosen(info: TensorInfo, arguments: dict[str, Any]) -> Preprocessing:
+    given = {name: value for name, value in arguments.items() if value is not None}
+    recorded = None if given.keys() & NORMALIZATION else info.preprocessing
+    return replace(recorded or Preprocessing(), **given)
+
+
+def _normalization(steps: Preprocessing, channels: int) -> tuple[Array, Array]:
+    """Return the checked means and standard deviations."""
+    mean, std, divisor = steps.mean, steps.std, steps.divisor
+    means, stds = _per_channel(mean, "mean", channels), _per_channel(std, "std", channels)
     if not (stds > 0).all() or not 0 < check_number(divisor, "divisor") < np.inf:
         raise ValueError(f"std and divisor must be positive, got {std!r} and {divisor!r}")
     if divisor == 255 and max(abs(means).max(), stds.max()) > 2:
@@ -82,7 +88,32 @@ def with_pixel_input(
             f"mean {mean!r} and std {std!r} look like 0 to 255, but apply after dividing by 255: "
             "set divisor to 1"
         )
-    if swap_red_blue and image.channels != 3:
+    return means, stds
+
+
+def _keeps_pixels(info: TensorInfo, means: Array, stds: Array, divisor: float) -> bool:
+    """Whether all that is asked is to move pixels into the range of an 8-bit input."""
+    if info.dtype not in (np.uint8, np.int8):
+        return False
+    return bool(divisor == 1 and (stds == 1).all() and (means == -np.iinfo(info.dtype).min).all())
+
+
+def with_pixel_input(source: Graph, **arguments: Any) -> Graph:
+    """Return a graph whose first input is uint8 NHWC; `Model.with_pixel_input` says how."""
+    if not source.inputs:
+        raise ValueError("the model has no input")
+    info = source.inputs[0]
+    steps = _chosen(info, arguments)
+    image = image_layout(info, steps.layout)
+    means, stds = _normalization(steps, image.channels)
+    if info.dtype.kind != "f" and info.scale is None:
+        if not _keeps_pixels(info, means, stds, steps.divisor):
+            raise ValueError(
+                f"input {info.name!r} takes plain {info.dtype} already, so there is nothing to "
+                "normalize: pass it the pixels, with no mean, std or divisor"
+            )
+        info = replace(info, scale=1.0, zero_point=0)
+    if steps.swap_red_blue and image.channels != 3:
         raise ValueError(f"swapping red and blue needs 3 channels; the model has {image.channels}")
 
     assert info.shape is not None
@@ -91,11 +122,11 @@ def with_pixel_input(
     graph = replace(source, nodes=[], constants=dict(source.constants), names=set(source.names))
     x = graph.fresh_name("pixels")
     graph.inputs = [TensorInfo(x, shape, np.dtype(np.uint8)), *source.inputs[1:]]
-    if swap_red_blue:
+    if steps.swap_red_blue:
         start, end, axis, step = np.array([[2], [-4], [3], [-1]], np.int64)
         x = graph.add("Slice", x, start, end, axis, step, name="swap_red_blue")
     x = graph.add("Cast", x, name="normalize", to=DTYPE_CODES[means.dtype])
-    x = graph.add("Div", x, np.float32(divisor))
+    x = graph.add("Div", x, np.float32(steps.divisor))
     x = graph.add("Div", graph.add("Sub", x, means), stds)
     if image.channels_first:
         x = graph.add("Transpose", x, perm=(0, 3, 1, 2))

@@ -1,6 +1,5 @@
 """Memory for weights and arenas: in order, on huge pages where there are any."""
 
-import contextlib
 import mmap
 import threading
 import weakref
@@ -8,6 +7,7 @@ import weakref
 import numpy as np
 
 from qnn.arrays import Array, round_up
+from qnn.runtime import system
 
 CACHE_LINE, HUGE_PAGE = 64, 2 << 20
 SMALLEST_BLOCK = 32 << 10  # a model that has only smaller ones is not worth a huge page
@@ -23,11 +23,10 @@ class _Region(mmap.mmap):
 def _new_region(size: int) -> tuple[mmap.mmap, int]:
     """Return fresh pages, and the offset of the first huge one."""
     try:
-        region = _Region(-1, size, mmap.MAP_PRIVATE)
+        region = _Region(-1, size, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot allocate {size} bytes") from error
-    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not every build
-        region.madvise(mmap.MADV_HUGEPAGE)
+    system.advise_huge_pages(region)
     return region, -np.frombuffer(region, np.uint8).ctypes.data % HUGE_PAGE
 
 
@@ -37,6 +36,8 @@ def aligned_memory(size: int) -> Array:
         block = np.empty(size + CACHE_LINE, np.uint8)
         start = -block.ctypes.data % CACHE_LINE
         return block[start : start + size]
+    if not system.HAS_SPARSE_MAPS:
+        return np.frombuffer(_new_region(size)[0], np.uint8)
     # Each address of a region is handed out once; a dropped block gives its pages back.
     length = round_up(size, mmap.PAGESIZE)
     region, start = getattr(_thread, "unused", (None, 0))

@@ -28,8 +28,16 @@ cpdef int get_threads() noexcept:
     return chosen_threads or min(default_threads, omp_get_max_threads())
 
 
-def release_workers():
-    qnn_release_workers()
+def adopt_openmp(bint workers_spin):
+    qnn_adopt_openmp(workers_spin)
+
+
+def before_fork():
+    qnn_before_fork()
+
+
+def after_fork_in_child():
+    qnn_after_fork_in_child()
 
 
 cdef struct Job:
@@ -43,7 +51,8 @@ cdef struct Job:
     qnn_barrier barrier
 
 
-cdef void work(Job* job, int thread, int team) noexcept nogil:
+cdef void work(void* argument, int thread, int team) noexcept nogil:
+    cdef Job* job = <Job*>argument
     cdef Context context = Context(
         job.bases, job.scratch + thread * job.scratch_bytes, job.booths, thread, 1, 0)
     cdef ptrdiff_t index
@@ -78,8 +87,7 @@ cdef int work_through(Job* job, ptrdiff_t count, int team) except -1:
             if team == 1:
                 work(job, 0, 1)
             else:
-                with parallel(num_threads=team):
-                    work(job, omp_get_thread_num(), omp_get_num_threads())
+                qnn_run_team(team, work, job)
     if job.times:
         job.times[count] = now()
     return 0
@@ -147,11 +155,13 @@ cdef class Program:
 
     cdef object take_arena(self, int team):
         cdef ptrdiff_t size = self.arena_bytes + team * (self.scratch_bytes + sizeof(Booth))
-        if self.arenas:
+        try:
             arena = self.arenas.pop()
-            if cnp.PyArray_SIZE(arena) >= size:
-                return arena
-            del arena
+        except IndexError:
+            return self.allocate(size)
+        if cnp.PyArray_SIZE(arena) >= size:
+            return arena
+        del arena
         return self.allocate(size)
 
     def reserve(self):

@@ -4,7 +4,7 @@ import math
 import operator
 import os
 
-from qnn.runtime import native
+from qnn.runtime import native, system
 
 INSTRUCTION_SETS = {entry.name: entry for entry in native.instruction_sets()}
 PORTABLE = INSTRUCTION_SETS["portable"]
@@ -16,10 +16,18 @@ def supported_isas() -> list[str]:
     return [name for name, entry in INSTRUCTION_SETS.items() if entry.supported]
 
 
+class _SettingError(ValueError, SystemExit):
+    """If nobody catches it, Python prints only its line. The command cannot: it starts later."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.code = f"qnn: error: {message}"
+
+
 def _requested_isa() -> str:
     name = os.environ.get("QNN_ISA", "").strip().lower() or supported_isas()[-1]
     if name not in supported_isas():
-        raise ValueError(f"QNN_ISA is {name!r}, but this CPU runs {', '.join(supported_isas())}")
+        raise _SettingError(f"QNN_ISA is {name!r}, but this CPU runs {', '.join(supported_isas())}")
     return name
 
 
@@ -32,26 +40,11 @@ def isa() -> str:
     return active.name
 
 
-def _cpu_quota(cgroup: str = "/sys/fs/cgroup") -> float:
-    """Return the cores' worth of time that a container grants, by cgroup version 2 or 1."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        fields = []
-        try:
-            for name in names:
-                with open(os.path.join(cgroup, name)) as file:
-                    fields += file.read().split()
-        except OSError:
-            continue
-        quota, period = fields
-        return math.inf if quota in ("max", "-1") else int(quota) / int(period)
-    return math.inf
-
-
 def _default_threads() -> int:
     """Return a cap on OpenMP's own default, which knows OMP_NUM_THREADS and the affinity."""
     if "OMP_NUM_THREADS" in os.environ:
         return MAX_THREADS
-    return math.ceil(min(_cpu_quota(), MAX_THREADS))
+    return math.ceil(min(system.cpu_quota(), MAX_THREADS))
 
 
 def check_threads(threads: int | None) -> int:
@@ -80,5 +73,3 @@ def get_num_threads() -> int:
 
 
 set_num_threads(None)
-# A child that inherits OpenMP's record of workers waits forever for threads that it lacks.
-os.register_at_fork(before=native.release_workers)

@@ -14,9 +14,10 @@ cdef extern from "runtime/team.h" nogil:
     long qnn_tickets_take(qnn_tickets*)
     void qnn_barrier_reset(qnn_barrier*)
     void qnn_barrier_wait(qnn_barrier*, long)
-    int qnn_release_workers()
-    int omp_get_thread_num()
-    int omp_get_num_threads()
+    void qnn_run_team(int, void (*)(void*, int, int) noexcept nogil, void*)
+    void qnn_adopt_openmp(bint)
+    void qnn_before_fork()
+    void qnn_after_fork_in_child()
     int omp_get_max_threads()
 
 cdef enum:

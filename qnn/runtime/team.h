@@ -1,18 +1,20 @@
-// What the step runner needs of OpenMP, with single-thread stand-ins where there is none.
+// A team of OpenMP threads for the step runner, with single-thread stand-ins where there is none.
 #include <sched.h>
 #include <stdatomic.h>
+#include <stdbool.h>
+
+typedef void (*qnn_work)(void *job, int thread, int team);
 
 #ifdef _OPENMP
-#include <omp.h>
 #define QNN_HAS_OPENMP 1
-// libgomp ends its workers for either kind of pause; LLVM's runtime can crash after a hard one.
-#define qnn_release_workers() omp_pause_resource_all(omp_pause_soft)
+#include "workers.h"
 #else
 #define QNN_HAS_OPENMP 0
-#define omp_get_thread_num() 0
-#define omp_get_num_threads() 1
 #define omp_get_max_threads() 1
-#define qnn_release_workers() 0
+#define qnn_run_team(team, work, job) work(job, 0, 1)
+#define qnn_adopt_openmp(workers_spin)
+#define qnn_before_fork()
+#define qnn_after_fork_in_child()
 #endif
 
 // The barrier between steps. OpenMP's own makes a system call each time, and shares its spin

@@ -1,6 +1,7 @@
 """The `qnn` command, compared with the same work done in Python."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -13,10 +14,12 @@ from onnx import helper
 from PIL import Image
 
 import qnn
+from qnn import images
 from qnn.cli import main
 from tests.support import small_models
 from tests.support.onnx_models import floats, make_model
 from tests.support.small_models import photo
+from tests.support.tflite_files import TFLiteFile
 
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 IMAGENET = "--mean imagenet --std 0.229,0.224,0.225"
@@ -76,6 +79,14 @@ def test_python_dash_m():
     assert (report["isa"], report["supported_isas"]) == (qnn.isa(), qnn.supported_isas())
 
 
+def test_a_bad_instruction_set_is_one_line():
+    line, variables = [sys.executable, "-m", "qnn", "info"], os.environ | {"QNN_ISA": "mmx"}
+    done = subprocess.run(line, capture_output=True, text=True, env=variables)
+    (error,) = done.stderr.splitlines()
+    assert done.returncode == 1
+    assert error.startswith("qnn: error: QNN_ISA is 'mmx'")
+
+
 def test_info(command):
     assert f"kernels  {qnn.isa()}" in command("info")[0]
     text, report = command("info model.onnx")[0], command("info model.onnx --json")[0]
@@ -107,6 +118,65 @@ def test_a_bad_file_does_not_cost_the_other_results(command):
     entries, errors = command(f"run model.onnx photos {IMAGENET} --json", status=1)
     assert errors == ["qnn: error: photos/0.jpg is not an image that Pillow can read"]
     assert ["top" in entry for entry in entries] == [False, True, True, True]
+
+
+def test_damaged_arrays_and_closed_folders_do_not_either(command, monkeypatch):
+    np.savez_compressed("photos/0.npz", np.load("x.npy"))
+    with open("photos/0.npz", "r+b") as file:
+        file.seek(60)
+        file.write(b"\xff" * 30)
+
+    def scandir(path, original=os.scandir):  # Permissions would not hold root back.
+        if Path(path).name == "c":
+            raise PermissionError(13, "Permission denied", path)
+        return original(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", scandir)
+        entries, errors = command(f"run model.onnx photos {IMAGENET} --json", status=1)
+        assert "Permission denied" in command("quantize float.onnx photos -o q.qnn", 1)[1][0]
+    assert ["top" in entry for entry in entries] == [False, False, True, True]
+    assert errors[0].endswith("c: Permission denied")
+    assert errors[1].endswith("0.npz is not a whole NumPy file of numbers")
+
+
+@pytest.mark.parametrize("form", ["", "--json"])
+def test_ctrl_c_keeps_the_results_so_far(command, monkeypatch, form):
+    def read_image(path, *others, original=images.read_image, **options):
+        if path.name != "a.png":
+            raise KeyboardInterrupt
+        return original(path, *others, **options)
+
+    expected, _ = command(f"run model.tflite {Path('photos/a.png')} {form}")
+    monkeypatch.setattr(images, "read_image", read_image)
+    assert command(f"run model.tflite photos {form}", status=130) == (expected, [])
+
+
+def write_pooling(shape, last):
+    """Write a model that averages each image, and then does `last`."""
+    nodes = [helper.make_node("GlobalAveragePool", ["x"], ["p"]), last]
+    model = make_model(nodes, {}, {}, ["y"])
+    model.graph.input.append(helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, shape))
+    onnx.save(model, "pool.onnx")
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        helper.make_node("Softmax", ["p"], ["y"], axis=0),
+        helper.make_node("Transpose", ["p"], ["y"], perm=[1, 0, 2, 3]),
+    ],
+)
+def test_a_free_first_axis_is_not_cut(command, last):
+    write_pooling(("frames", 3, 32, 32), last)
+    command("run pool.onnx x.npy -o out")
+    expected = qnn.load("pool.onnx")(np.load("x.npy"))
+    np.testing.assert_array_equal(np.load("out/x.npy.out.npy"), expected, strict=True)
+
+
+def test_pieces_are_joined_only_along_a_batch_axis(command):
+    write_pooling((1, 3, 32, 32), helper.make_node("Transpose", ["p"], ["y"], perm=[1, 0, 2, 3]))
+    assert "has no row for each" in command("run pool.onnx x.npy", status=1)[1][0]
 
 
 def test_an_8_bit_input_gets_the_pixels_and_scores_are_real(command):
@@ -185,6 +255,32 @@ def test_convert(command):
     assert_top(command("run camera.qnn photos/c --json")[0][0], expected[0])
 
 
+@pytest.mark.parametrize("name", ["q.qnn", "q.onnx"])
+def test_quantize_records_the_image_options(command, name):
+    Image.fromarray(photo(20, 50)).save("wide.png")
+    options = f"{IMAGENET} --swap-red-blue --stretch"
+    command(f"quantize float.onnx photos -o {name} {options}")
+    command(f"convert {name} copy.qnn")
+    expected = command(f"run {name} wide.png {options} --json")
+    assert command("run copy.qnn wide.png --json") == expected
+    assert command(f"run copy.qnn wide.png {IMAGENET} --json") == expected
+    for other in ("--no-swap-red-blue", "--divisor 255"):
+        assert command(f"run copy.qnn wide.png {other} --json") != expected
+    model = qnn.load(name)
+    scores = model(normalized(photo()[..., ::-1]))
+    np.testing.assert_array_equal(model.with_pixel_input()(photo()[None]), scores)
+
+
+@pytest.mark.parametrize("options", ["--swap-red-blue", "--layout nhwc", "--mean 0.1"])
+def test_convert_feeds_an_8_bit_input_as_run_does(command, options):
+    file = TFLiteFile()
+    x = file.input((1, 32, 32, 3), "int8", 0.0187, -14)
+    file.op("MEAN", [x, np.int32([1, 2])], file.output((1, 3), "int8", 0.0187, -14), "Reducer")
+    file.save(Path("bytes.tflite"))
+    command(f"convert bytes.tflite c.qnn {options}")
+    assert command("run c.qnn photos") == command(f"run bytes.tflite photos {options}")
+
+
 def test_bench(command):
     report, _ = command("bench model.onnx --runs 3 --threads 1 --profile --trace t.json --json")
     assert (report["runs"], report["threads"], report["shapes"]) == (3, 1, [[1, 3, 32, 32]])
@@ -208,7 +304,7 @@ def test_bench(command):
         ("run model.onnx cut.npy", 1, "cut.npy is not a whole NumPy file"),
         ("run model.onnx x.npy --mean 0.5", 1, "the image options need images"),
         ("run model.onnx photos --mean 124,116,104", 1, "set divisor to 1"),
-        ("run model.onnx photos --size 64", 1, "--size does not fit"),
+        ("run model.onnx photos --size 64", 1, "size 64x64 does not fit"),
         ("run model.onnx x.npy -o y.npy", 1, "--output names a folder"),
         ("run model.tflite photos/a.png photos/c/a.png -o out", 1, "would overwrite"),
         ("run model.tflite x.npy", 1, "x.npy: input 't0' must have shape"),

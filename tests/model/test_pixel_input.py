@@ -146,7 +146,7 @@ def test_bad_arguments(shape, arguments, message):
         quantizer(shape).with_pixel_input(**arguments)
 
 
-@pytest.mark.parametrize(("name", "value"), [("mean", "imagenet"), ("divisor", None)])
+@pytest.mark.parametrize(("name", "value"), [("mean", "imagenet"), ("divisor", "255")])
 def test_arguments_that_are_no_numbers(name, value):
     with pytest.raises(TypeError, match=f"{name} must be .*number"):
         quantizer((1, 3, 8, 8)).with_pixel_input(**{name: value})

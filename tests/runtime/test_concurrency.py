@@ -2,9 +2,11 @@
 
 import pickle
 import signal
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -152,21 +154,31 @@ def test_threadpoolctl_limits_the_default():
     in_fork(child)
 
 
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({"cpu.max": "150000 100000\n"}, 1.5),
-        ({"cpu.max": "max 100000\n"}, np.inf),
-        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 0.5),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, np.inf),
-        ({}, np.inf),
-    ],
-)
-def test_a_container_quota_is_read(tmp_path, files, cores):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert settings._cpu_quota(tmp_path) == cores
+@pytest.fixture(params=["of today", "without pause"])
+def libgomp_first(request, tmp_path):
+    """Code that loads libgomp as PyTorch does, before qnn can choose its wait policy."""
+    code = "import ctypes; ctypes.CDLL('libgomp.so.1')\n"
+    if request.param == "without pause":  # qnn takes no pause from another library than libgomp
+        (tmp_path / "a.c").write_text("int omp_pause_resource_all(int kind) { return 0; }")
+        subprocess.run(["cc", "-shared", "a.c", "-o", "a.so"], cwd=tmp_path, check=True)
+        code += f"ctypes.CDLL({str(tmp_path / 'a.so')!r}, ctypes.RTLD_GLOBAL)\n"
+    return code + "from tests.support.workers import *\n"
+
+
+@linux_only
+def test_no_worker_is_left_to_spin_under_another_policy(libgomp_first):
+    assert in_new_python("-c", libgomp_first + "print(workers_left_idle())") == "0"
+
+
+@linux_only
+def test_fork_under_another_policy(libgomp_first):
+    in_new_python("-c", libgomp_first + "check_fork_in_a_burst()")
+
+
+@linux_only
+def test_the_import_needs_no_recent_openmp():
+    """PyTorch up to 2.6 brings a libgomp that ends at OpenMP 4.5."""
+    assert b"OMP_5." not in Path(native.__file__).read_bytes()
 
 
 @pytest.mark.parametrize("threads", [1, 2])

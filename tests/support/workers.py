@@ -6,7 +6,9 @@ serves for an installed wheel too.
 
 import importlib
 import os
+import signal
 import sys
+import time
 
 if __name__ == "__main__":
     for module in sys.argv[1:]:
@@ -45,6 +47,25 @@ def workers_started(model):
     return len(started)
 
 
+def workers_left_idle():
+    """Count the threads that remain in the pauses between lone calls."""
+    model, x, before = block(threads=2), image(), len(os.listdir("/proc/self/task"))
+    for _ in range(3):
+        model(x)
+        time.sleep(0.1)
+    return len(os.listdir("/proc/self/task")) - before
+
+
+def check_fork_in_a_burst():
+    """Calls that follow each other keep their workers, which a child must not wait for."""
+    model, x = block(threads=2), image()
+    expected = [model(x).values for _ in range(50)]
+    if not (child := os.fork()):
+        signal.alarm(60)
+        os._exit(not np.array_equal([model(x).values for _ in range(50)], expected))
+    assert os.waitpid(child, 0)[1] == 0
+
+
 def check_beside_pytorch():
     import torch
 
@@ -55,13 +76,13 @@ def check_beside_pytorch():
 
     class Forked(torch.utils.data.Dataset):
         def __getitem__(self, index):
-            return workers_started(model), model(image()).values
+            return model(image()).values
 
     loader = torch.utils.data.DataLoader(
         Forked(), None, sampler=[0], num_workers=1, multiprocessing_context="fork"
     )
-    ((workers, found),) = loader
-    assert workers >= 1 and np.array_equal(found, expected)
+    (found,) = loader
+    assert np.array_equal(found, expected)
     assert np.array_equal(model(image()).values, expected)
     assert torch.ones(1 << 20).sum() == 1 << 20 and torch.get_num_threads() == 2
 

@@ -1,5 +1,6 @@
 """Translate an ONNX model into a Graph."""
 
+import json
 import os
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
@@ -12,6 +13,7 @@ from qnn.errors import ModelError, import_extra, unsupported_operators
 from qnn.formats.onnx_import import fused, operators, quantized, transformers
 from qnn.formats.onnx_import.operators import Converter, Operator
 from qnn.formats.onnx_import.tensors import onnx, read_attribute, read_info, read_tensor
+from qnn.formats.preprocessing import KEY, with_preprocessing
 from qnn.graph.ir import Graph, Node, TensorInfo
 from qnn.graph.ranks import Ranks
 from qnn.graph.validate import validate
@@ -59,6 +61,8 @@ def graph_from_onnx(
         graph = _Importer(model, path, weights or {}).graph
         validate(graph)
         _describe_quantization(graph)
+        entries = {e.key: json.loads(e.value) for e in model.metadata_props if e.key == KEY}
+        graph.inputs = with_preprocessing(graph.inputs, entries)
     except ModelError:
         raise
     except (*MISFITS, OSError) as error:

@@ -1,0 +1,51 @@
+"""What the image options of a command line mean for a model, the same in every command."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qnn import images
+from qnn.arrays import Array
+from qnn.cli.result import tell
+from qnn.graph.ir import Graph, Preprocessing, TensorInfo
+from qnn.model import Model
+from qnn.model.pixels import NORMALIZATION, image_layout
+
+
+def image_options(options: argparse.Namespace) -> dict[str, Any]:
+    """Return the fields of `Preprocessing` that the command line gives."""
+    values = {field.name: getattr(options, field.name, None) for field in fields(Preprocessing)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def preprocessing(info: TensorInfo, options: argparse.Namespace) -> Preprocessing:
+    """Return the options, completed by what the model records or else by its input's type."""
+    given, chosen = image_options(options), info.preprocessing or Preprocessing()
+    if given.keys() & NORMALIZATION:  # These three mean something only together.
+        chosen = replace(chosen, **{name: getattr(Preprocessing, name) for name in NORMALIZATION})
+    elif info.dtype in (np.uint8, np.int8):  # Such an input nearly always is the pixel itself.
+        black = (info.zero_point or 0) - np.iinfo(info.dtype).min
+        chosen = replace(chosen, mean=(black,), std=(1 / (info.scale or 1),), divisor=1)
+    chosen = replace(chosen, **given)
+    image_layout(info, chosen.layout, chosen.size)  # An error should be the only line.
+    if not (given.keys() & NORMALIZATION or info.dtype.itemsize == 1 or info.preprocessing):
+        tell("pixels are scaled to 0..1; use --mean, --std or --divisor if the model differs")
+    return chosen
+
+
+def image_reader(info: TensorInfo, steps: Preprocessing) -> Callable[[Path], Array]:
+    """Return a function that makes a batch of one for this input out of an image file."""
+    layout = image_layout(info, steps.layout, steps.size)
+    size = layout.height, layout.width
+    info = replace(info, shape=(1, *(info.shape or ())[1:]))
+    arguments = asdict(steps)
+    crop = arguments.pop("fit") != "stretch"
+    del arguments["size"]
+    normalize = Model(Graph([info], [info])).with_pixel_input(**arguments)
+    return lambda path: normalize(
+        images.read_image(path, size, channels=layout.channels, crop=crop)[None]
+    )

@@ -37,6 +37,12 @@ TILES: dict[str, dict[str, list[str]]] = {
         "neoni8mm.c": [*NEON, "-march=armv8.2-a+dotprod+i8mm"],
     },
 }
+# Each of these is compiled once for each width of vector, which a macro names; see isa/floats.h.
+FLOAT_SOURCES = ["float_layers.c", "float_rows.c"]
+FLOAT_WIDTHS: dict[str, dict[str, list[str]]] = {
+    "__x86_64__": {"avx2": [*AVX2, "-mfma"], "avx512": [*AVX512, "-mfma"]},
+    "__AARCH64EL__": {"neon": NEON},
+}
 
 if sys.platform == "darwin":
     # A universal Python would compile each file for both architectures.
@@ -45,13 +51,21 @@ if sys.platform == "darwin":
 
 class BuildKernels(build_ext):
     def build_extension(self, ext: Extension) -> None:
-        def compile_tiles(source: str, flags: list[str]) -> str:
+        def compile_tiles(source: str, flags: list[str], folder: str = "") -> str:
             path = str(PACKAGE / "kernels" / "isa" / source)
-            return self.compiler.compile([path], self.build_temp, extra_postargs=FLAGS + flags)[0]
+            objects = os.path.join(self.build_temp, folder)
+            return self.compiler.compile([path], objects, extra_postargs=FLAGS + flags)[0]
 
-        tiles = {**self.tuned_tiles(), "portable.c": [], "dispatch.c": []}
+        target = self.target()
+        tiles = {**TILES.get(target, {}), "portable.c": [], "dispatch.c": []}
+        widths = {**FLOAT_WIDTHS.get(target, {}), "portable": []}
         with ThreadPoolExecutor() as pool:
-            ext.extra_objects = list(pool.map(compile_tiles, tiles, tiles.values()))
+            jobs = [pool.submit(compile_tiles, *job) for job in tiles.items()] + [
+                pool.submit(compile_tiles, source, [*flags, f"-DFLOATS_{width}"], width)
+                for source in FLOAT_SOURCES
+                for width, flags in widths.items()
+            ]
+        ext.extra_objects = [job.result() for job in jobs]
         openmp = ["-fopenmp"] if self.has_openmp() else []
         ext.extra_compile_args = [*FLAGS, *openmp, "-Wno-unused-function"]
         ext.extra_link_args = openmp
@@ -62,10 +76,10 @@ class BuildKernels(build_ext):
         source.write_text(code)
         return self.compiler.compile([str(source)], folder, extra_postargs=flags)[0]
 
-    def tuned_tiles(self) -> dict[str, list[str]]:
+    def target(self) -> str:
         with tempfile.TemporaryDirectory() as folder:
             macros = Path(self.compile_probe(folder, "", ["-E", "-dM"])).read_text().split()
-        return next((tiles for target, tiles in TILES.items() if target in macros), {})
+        return next((target for target in TILES if target in macros), "")
 
     def has_openmp(self) -> bool:
         code = "#include <omp.h>\nint main(void) { return omp_get_thread_num(); }\n"

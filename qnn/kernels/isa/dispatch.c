@@ -1,22 +1,37 @@
 // Which instruction sets this build holds, and which of them this CPU runs.
 #include "kernels.h"
 
+// Define the function that adds every float kernel of one width to a table. There is a line for
+// each of the sources that setup.py lists as FLOAT_SOURCES.
+#define ADD_FAMILY(family, width)                            \
+  extern void QNN_FLOAT_ENTRY(family, width)(qnn_kernels *); \
+  QNN_FLOAT_ENTRY(family, width)(table)
+#define DEFINE_FLOATS(width)                       \
+  static void width##_floats(qnn_kernels *table) { \
+    ADD_FAMILY(layers, width);                     \
+    ADD_FAMILY(rows, width);                       \
+  }
+
+DEFINE_FLOATS(portable)
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 
 extern const qnn_kernels qnn_avx2, qnn_avxvnni, qnn_avx512bw, qnn_avx512vnni;
+DEFINE_FLOATS(avx2)
+DEFINE_FLOATS(avx512)
 
 static int list_tuned(qnn_instruction_set *sets) {
   // __builtin_cpu_supports also asks whether the system saves the registers, but older
   // compilers do not know AVX-VNNI, which needs no registers beyond AVX2's.
   unsigned eax = 0, ebx, ecx, edx;
   __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
-  const bool avx2 = __builtin_cpu_supports("avx2");
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-  sets[0] = (qnn_instruction_set){"avx2", &qnn_avx2, avx2};
-  sets[1] = (qnn_instruction_set){"avxvnni", &qnn_avxvnni, avx2 && (eax & 1 << 4)};
-  sets[2] = (qnn_instruction_set){"avx512bw", &qnn_avx512bw, avx512};
-  sets[3] = (qnn_instruction_set){"avx512vnni", &qnn_avx512vnni,
+  sets[0] = (qnn_instruction_set){"avx2", &qnn_avx2, avx2_floats, avx2};
+  sets[1] = (qnn_instruction_set){"avxvnni", &qnn_avxvnni, avx2_floats, avx2 && (eax & 1 << 4)};
+  sets[2] = (qnn_instruction_set){"avx512bw", &qnn_avx512bw, avx512_floats, avx512};
+  sets[3] = (qnn_instruction_set){"avx512vnni", &qnn_avx512vnni, avx512_floats,
                                   avx512 && __builtin_cpu_supports("avx512vnni")};
   return 4;
 }
@@ -45,11 +60,12 @@ static bool has_feature(const char *name) {
 // The three tables hold only their byte tiles.
 extern const qnn_kernels qnn_neon, qnn_neondot, qnn_neoni8mm, qnn_arm_common;
 #define COMMON_KERNELS qnn_arm_common
+DEFINE_FLOATS(neon)
 
 static int list_tuned(qnn_instruction_set *sets) {
-  sets[0] = (qnn_instruction_set){"neon", &qnn_neon, true};
-  sets[1] = (qnn_instruction_set){"neondot", &qnn_neondot, HAS_DOT};
-  sets[2] = (qnn_instruction_set){"neoni8mm", &qnn_neoni8mm, HAS_DOT && HAS_I8MM};
+  sets[0] = (qnn_instruction_set){"neon", &qnn_neon, neon_floats, true};
+  sets[1] = (qnn_instruction_set){"neondot", &qnn_neondot, neon_floats, HAS_DOT};
+  sets[2] = (qnn_instruction_set){"neoni8mm", &qnn_neoni8mm, neon_floats, HAS_DOT && HAS_I8MM};
   return 3;
 }
 #else
@@ -57,7 +73,7 @@ static int list_tuned(qnn_instruction_set *sets) { return 0; }
 #endif
 
 int qnn_instruction_sets(qnn_instruction_set *sets) {
-  sets[0] = (qnn_instruction_set){"portable", &qnn_portable, true};
+  sets[0] = (qnn_instruction_set){"portable", &qnn_portable, portable_floats, true};
   return 1 + list_tuned(sets + 1);
 }
 
@@ -90,10 +106,11 @@ static void inherit(qnn_kernels *table, const qnn_kernels *from) {
   INHERIT(dequantize_channels);
 }
 
-void qnn_complete_kernels(qnn_kernels *complete, const qnn_kernels *tuned) {
-  *complete = *tuned;
+void qnn_complete_kernels(qnn_kernels *complete, const qnn_instruction_set *set) {
+  *complete = *set->kernels;
 #ifdef COMMON_KERNELS
   inherit(complete, &COMMON_KERNELS);
 #endif
   inherit(complete, &qnn_portable);
+  set->add_floats(complete);
 }

@@ -41,7 +41,7 @@ def instruction_sets():
     sets = []
     for index in range(qnn_instruction_sets(found)):
         isa = InstructionSet()
-        qnn_complete_kernels(&isa.table, found[index].kernels)
+        qnn_complete_kernels(&isa.table, &found[index])
         isa.name, isa.supported = found[index].name.decode(), found[index].supported
         isa.gemm = tuple([gemm_geometry(&isa.table.gemm[element]) for element in range(3)])
         isa.depthwise = tuple(

@@ -109,6 +109,7 @@ typedef struct {
 typedef struct {
   const char *name;
   const qnn_kernels *kernels;
+  void (*add_floats)(qnn_kernels *);
   bool supported;
 } qnn_instruction_set;
 
@@ -118,7 +119,11 @@ extern const qnn_kernels qnn_portable;
 #define QNN_MAX_INSTRUCTION_SETS 8
 int qnn_instruction_sets(qnn_instruction_set *sets);
 
-// Copy `tuned`, taking what it leaves empty from the portable table.
-void qnn_complete_kernels(qnn_kernels *complete, const qnn_kernels *tuned);
+// Copy a set's kernels, taking what it leaves empty from the portable table.
+void qnn_complete_kernels(qnn_kernels *complete, const qnn_instruction_set *set);
+
+// See floats.h. The second macro lets the first expand its arguments.
+#define QNN_FLOAT_ENTRY(family, width) QNN_JOIN_ENTRY(family, width)
+#define QNN_JOIN_ENTRY(family, width) qnn_add_float_##family##_##width
 
 #endif

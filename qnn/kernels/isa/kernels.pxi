@@ -69,4 +69,4 @@ cdef extern from "kernels/isa/kernels.h" nogil:
         bint supported
 
     int qnn_instruction_sets(qnn_instruction_set*)
-    void qnn_complete_kernels(qnn_kernels*, const qnn_kernels*)
+    void qnn_complete_kernels(qnn_kernels* complete, const qnn_instruction_set* found)

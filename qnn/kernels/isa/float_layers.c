@@ -1,0 +1,4 @@
+// The float kernels with weights or windows, at one width.
+#include "floats.h"
+
+void FLOAT_ENTRY(layers)(qnn_kernels *table) {}

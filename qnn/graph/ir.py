@@ -3,11 +3,12 @@
 An operation has the name, inputs, attributes and meaning that ONNX opset 23 gives it, so spatial
 operations are channels first; an importer of a channels-last format wraps them in Transpose
 nodes, which become views. Quantized weights are integer constants behind a DequantizeLinear.
-Four operations are qnn's own:
+These operations are qnn's own:
 
     Linear(x, weight, bias?)          x @ weight.T + bias on the last axis; weight is (out, in)
     DynamicLinear(x, weight, bias?)   the same, with each row of x quantized by its own range
     AdaptiveAveragePool(x)            attribute output_size, as in PyTorch
+    Require(value, condition)         value, or an error with the attribute `message`
     Swish(x)                          x * sigmoid(x)
 
 There are no subgraphs. The nodes of both branches of an ONNX If stand in line, each guarded:

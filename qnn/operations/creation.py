@@ -16,6 +16,12 @@ def shape_of(x: Array, *, start: int = 0, end: int | None = None) -> Array:
     return np.array(x.shape[start:end], np.int64)
 
 
+def require(value: Array, condition: Array, *, message: str) -> Array:
+    if not condition.all():
+        raise ValueError(message)
+    return value
+
+
 def constant_of_shape(shape: Array, value: Array | None = None) -> Array:
     """ONNX's `value` attribute is an array, so here it is an input."""
     fill = np.float32(0) if value is None else value.reshape(())
@@ -91,6 +97,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "OneHot": one_hot,
     "Pad": pad,
     "Range": range_,
+    "Require": require,
     "Shape": shape_of,
     "Size": lambda x: np.array(math.prod(x.shape), np.int64),
     "Tile": tile,

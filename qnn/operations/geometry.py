@@ -216,8 +216,9 @@ def resize_target(
             wanted = {axis: int(shape[axis] * ratio + 0.5) for axis, ratio in ratios.items()}
     elif scales is not None and scales.size:
         ratios = dict(zip(resized, map(float, scales), strict=True))
-        # The product is rounded to float32, so that 10 * float32(0.7) is 7.
-        wanted = {axis: int(np.float32(shape[axis] * ratio)) for axis, ratio in ratios.items()}
+        # The product is rounded to the scales' type, so that 10 * float32(0.7) is 7.
+        rounded = np.float64 if scales.dtype == np.float64 else np.float32
+        wanted = {axis: int(rounded(shape[axis] * ratio)) for axis, ratio in ratios.items()}
     else:
         raise ValueError("Resize needs either scales or sizes")
     for axis in resized:
@@ -225,10 +226,22 @@ def resize_target(
     return check_result_shape(output), tuple(factors)
 
 
+ROUNDED_STEPS = {
+    "float32_asymmetric": (0.0, 0.0),
+    "float32_half_pixel": (0.5, 0.5),
+    "float32_half_pixel_for_nn": (0.5, 0.0),
+}
+"""What each mode adds to an index before it multiplies by the step, and subtracts afterwards."""
+
+
 def resize_coordinates(
     size: int, count: int, scale: float, mode: str, roi: Sequence[float] = (0.0, 1.0)
 ) -> Array:
-    """Return where each of `count` outputs lies among `size` inputs, for a transformation mode."""
+    """Return where each of `count` outputs lies among `size` inputs, for a transformation mode.
+
+    The modes that start with "float32_" are qnn's own. They round the step between outputs as
+    PyTorch does, which decides the nearest pixel of an output that lies on a boundary.
+    """
     index = np.arange(count, dtype=np.float64)
     centres = ((index + 0.5) / scale).astype(np.float32) - 0.5
     if mode == "half_pixel":
@@ -241,6 +254,9 @@ def resize_coordinates(
         result = index / scale
     elif mode == "tf_half_pixel_for_nn":
         result = (index + 0.5) / scale
+    elif mode in ROUNDED_STEPS:
+        before, after = ROUNDED_STEPS[mode]
+        result = (index + before) * float(np.float32(1 / scale)) - after
     elif mode == "align_corners":
         result = index * (size - 1) / max(count - 1, 1)
     elif mode == "tf_crop_and_resize":

@@ -13,8 +13,9 @@ from qnn.graph.ir import Graph, Node
 from qnn.graph.ranks import Ranks
 from qnn.operations import evaluate
 from qnn.operations.dtypes import DTYPE_CODES, DTYPES
+from qnn.operations.geometry import ROUNDED_STEPS
 
-_FLOAT32, _FLOAT64 = (DTYPE_CODES[np.dtype(kind)] for kind in (np.float32, np.float64))
+_FLOAT32, _FLOAT64, _INT64 = (DTYPE_CODES[np.dtype(kind)] for kind in ("f4", "f8", "i8"))
 
 
 def standard(source: Graph) -> Graph:
@@ -69,12 +70,41 @@ def _constant_of_shape(graph: Graph, node: Node, rank: int | None) -> None:
 def _resize(graph: Graph, node: Node, rank: int | None) -> None:
     """Give a size for every axis: ONNX Runtime cannot optimize a Resize with `sizes` for some."""
     attrs, x = dict(node.attrs), node.inputs[0]
+    if attrs.get("coordinate_transformation_mode") in ROUNDED_STEPS:
+        return _nearest_by_rounded_steps(graph, node)
     stretches = attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch"
     if "axes" in attrs and node.input(3) and not node.input(1) and stretches:
         axes = np.array(attrs.pop("axes"), np.int64)
         sizes = graph.add("ScatterElements", graph.add("Shape", x), axes, node.inputs[3])
         node = replace(node, inputs=(x, "", "", sizes), attrs=attrs)
-    graph.nodes.append(node)
+    return graph.nodes.append(node)
+
+
+def _nearest_by_rounded_steps(graph: Graph, node: Node) -> None:
+    """ONNX leaves the rounding of positions to the runtime, so compute them and gather."""
+    x, axes, add = node.inputs[0], node.attrs["axes"], graph.add
+    before, after = map(np.float64, ROUNDED_STEPS[node.attrs["coordinate_transformation_mode"]])
+    for position, axis in enumerate(axes):
+        size = add("Cast", add("Gather", add("Shape", x), np.int64(axis)), to=_FLOAT64)
+        given = add("Gather", node.input(3) or node.inputs[2], np.int64(position))
+        given = add("Cast", given, to=_FLOAT64)
+        count = given if node.input(3) else add("Floor", add("Mul", size, given))
+        step = add("Div", size if node.input(3) else np.float64(1), given)
+        step = add("Cast", add("Cast", step, to=_FLOAT32), to=_FLOAT64)
+        index = add("Range", before, count, np.float64(1))
+        index = add("Cast", add("Sub", add("Mul", index, step), after), to=_FLOAT32)
+        last = add("Cast", add("Sub", size, np.float64(1)), to=_FLOAT32)
+        index = add("Cast", add("Min", add("Add", index, np.float32(after)), last), to=_INT64)
+        output = node.output if position == len(axes) - 1 else ""
+        x = add("Gather", x, index, name=node.name, output=output, axis=axis)
+
+
+def _require(graph: Graph, node: Node, rank: int | None) -> None:
+    """ONNX has no assertion, but an index out of range is an error."""
+    (value, condition), add = node.inputs, graph.add
+    index = add("Cast", add("Not", add("Reshape", condition, np.zeros(0, np.int64))), to=_INT64)
+    row = add("Unsqueeze", value, np.zeros(1, np.int64))
+    add("Gather", row, index, name=node.attrs["message"], output=node.output)
 
 
 def _adaptive_average_pool(graph: Graph, node: Node, rank: int | None) -> None:
@@ -160,6 +190,7 @@ _SPELLINGS: dict[str, Callable[[Graph, Node, int | None], None]] = {
     "DynamicLinear": _linear,  # ONNX quantizes no rows on the fly, so its input stays float.
     "Linear": _linear,
     "QuantizeLinear": _quantize,
+    "Require": _require,
     "Resize": _resize,
     "Swish": _swish,
 }

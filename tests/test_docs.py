@@ -43,6 +43,7 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
     small_models.quantized(folder).save(folder / "model.onnx")  # and float.onnx
     small_models.write_tflite(folder / "model.tflite")
+    small_models.write_streaming_tflite(folder / "stream.tflite")
     (folder / "photos").mkdir()
     for seed, name in enumerate(("photo.jpg", "photos/a.jpg", "photos/b.png")):
         Image.fromarray(small_models.photo(48, 64, seed)).save(folder / name)

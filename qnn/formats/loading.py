@@ -17,6 +17,9 @@ READERS = {
     ".qnn": ("qnn.formats.qnn_file", "read_qnn"),
 }
 
+OPTIONS = {"signature": ".tflite"}
+"""The options of `load` that only one reader has."""
+
 # How a file starts, the suffix under which qnn reads it, and what to tell the user otherwise.
 SIGNATURES = [
     (re.escape(MAGIC), ".qnn", "a qnn model: rename it to end in .qnn"),
@@ -35,8 +38,8 @@ SIGNATURES = [
 ]
 
 
-def read_graph(path: str | os.PathLike[str], carry_state: bool = False) -> Graph:
-    """Read an .onnx, .tflite or .qnn file."""
+def read_graph(path: str | os.PathLike[str], **options: Any) -> Graph:
+    """Read a model file. The options are those of `load`, and None leaves one unset."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a str or a Path, not {type(path).__name__}")
     path = os.fspath(path)
@@ -55,7 +58,12 @@ def read_graph(path: str | os.PathLike[str], carry_state: bool = False) -> Graph
     if suffix not in READERS:
         raise ModelError(f"{path} has the suffix {suffix!r}; qnn reads {', '.join(READERS)}")
     module, function = READERS[suffix]
-    options = {"carry_state": carry_state} if suffix == ".tflite" else {}
+    options = {name: value for name, value in options.items() if value is not None}
+    if suffix != ".tflite":
+        options.pop("carry_state", None)  # the state of other files is among their inputs already
+    for name in options.keys() & OPTIONS.keys():
+        if suffix != OPTIONS[name]:
+            raise ValueError(f"{name} is for {OPTIONS[name]} files, and {path} is not one")
     graph: Graph = getattr(importlib.import_module(module), function)(path, **options)
     return graph
 
@@ -65,13 +73,16 @@ def load(
     threads: int | None = None,
     strict: bool = False,
     *,
-    carry_state: bool = False,
+    carry_state: bool | None = None,
+    signature: str | None = None,
 ) -> Model:
     """Load an .onnx, .tflite or .qnn file. With `strict`, refuse a model that needs NumPy.
 
-    With `carry_state`, the variables of a streaming TFLite model become inputs and outputs.
+    A streaming TFLite model needs `carry_state`: True makes its variables inputs and outputs, for
+    `Model.stream`, and False starts each call afresh. `signature` picks one of a TFLite file's.
     """
-    return Model(read_graph(path, carry_state), threads, strict)
+    graph = read_graph(path, carry_state=carry_state, signature=signature)
+    return Model(graph, threads, strict)
 
 
 def from_torch(

@@ -15,8 +15,8 @@ import numpy as np
 
 from qnn.arrays import Array, check_shape
 from qnn.errors import ModelError
+from qnn.formats.annotations import annotate, describe_annotations
 from qnn.formats.atomic import atomic_write
-from qnn.formats.preprocessing import describe_preprocessing, with_preprocessing
 from qnn.graph.ir import Graph, Node, TensorInfo
 from qnn.graph.validate import validate
 from qnn.runtime.memory import aligned_memory
@@ -48,7 +48,7 @@ def write_qnn(graph: Graph, path: str | os.PathLike[str]) -> None:
         "outputs": [_describe(info) for info in graph.outputs],
         "nodes": [[n.op, n.inputs, n.outputs, n.attrs, n.name] for n in graph.nodes],
         "constants": records,
-        **describe_preprocessing(graph.inputs),
+        **describe_annotations(graph),
     }
     header = json.dumps(description, separators=(",", ":"), default=np.generic.item).encode()
     header += b" " * (-len(header) % ALIGNMENT)
@@ -88,11 +88,12 @@ def read_qnn(path: str | os.PathLike[str]) -> Graph:
     try:
         header = json.loads(contents[PREFIX.size : start].tobytes())
         graph = Graph(
-            with_preprocessing([_tensor_info(*record) for record in header["inputs"]], header),
+            [_tensor_info(*record) for record in header["inputs"]],
             [_tensor_info(*record) for record in header["outputs"]],
             [_node(*record) for record in header["nodes"]],
             _constants(header["constants"], contents, start),
         )
+        annotate(graph, header)
         validate(graph)
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise ModelError(f"{path} holds a graph that this qnn cannot read: {error}") from error

@@ -45,6 +45,17 @@ class Preprocessing:
 
 
 @dataclass(frozen=True)
+class State:
+    """What makes an input the state of a streaming model: see `Model.stream`."""
+
+    output: str
+    """The output that holds the value for the next call."""
+    shape: tuple[int, ...]
+    values: tuple[float, ...] = field(repr=False)
+    """What the first call gets, in C order; a single value fills the shape."""
+
+
+@dataclass(frozen=True)
 class TensorInfo:
     """An input or output of a model.
 
@@ -61,6 +72,9 @@ class TensorInfo:
     """Whether a model returns this output as a QTensor, as a traced function did."""
     preprocessing: Preprocessing | None = None
     """What the images that calibrated this input went through. The model does not apply it."""
+    alias: str = ""
+    """The name that a TFLite file's signature gives it."""
+    state: State | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,6 +16,8 @@ from qnn.graph.simplify import simplify
 from qnn.graph.validate import validate
 from qnn.model import pixels, report
 from qnn.model.inputs import as_input, default_shape
+from qnn.model.names import run_by_name
+from qnn.model.stream import Stream
 from qnn.runtime import native
 from qnn.runtime.cache import PlanCache
 from qnn.runtime.chunks import ChunkedProgram
@@ -89,14 +91,17 @@ class Model(native.ModelCall):
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Run on inputs by name, and return the outputs by name."""
-        names = [info.name for info in self.graph.inputs]
-        if not isinstance(inputs, Mapping):
-            raise TypeError(f"run takes a dict with the keys {names}; call the model on arrays")
-        if set(inputs) != set(names):
-            raise ValueError(f"the model's inputs are {names}, got {list(inputs)}")
-        results = self(*(inputs[name] for name in names))
-        results = results if isinstance(results, tuple) else (results,)
-        return {info.name: result for info, result in zip(self.outputs, results, strict=True)}
+        return run_by_name(self, inputs)
+
+    def stream(
+        self, pairs: Mapping[str, str] | None = None, *, initial: Mapping[str, Any] | None = None
+    ) -> Stream:
+        """Return a callable that owns the model's state and carries it from call to call.
+
+        `pairs` maps inputs to the outputs that feed them, where the file does not declare that.
+        `initial` gives first values by input name, in place of the file's or of zeros.
+        """
+        return Stream(self, pairs, initial)
 
     def _arrays(self, inputs: tuple[Any, ...]) -> tuple[Array, ...]:
         if len(inputs) != len(self.graph.inputs):

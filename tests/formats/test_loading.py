@@ -140,7 +140,7 @@ def test_docs_list_exactly_the_supported_onnx_operators():
 def documented_operators(page):
     text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
     table = text.partition("| Family | Operators |\n")[2].partition("\n\n")[0]
-    return {name for row in table.splitlines() for name in re.findall(r"\w+", row.split("|")[2])}
+    return {name for row in table.splitlines() for name in re.findall(r"[\w.]+", row.split("|")[2])}
 
 
 def test_a_tflite_bias_may_carry_the_axis_of_its_weights(tmp_path):

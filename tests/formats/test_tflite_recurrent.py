@@ -14,7 +14,6 @@ from tests.support.tflite_files import (
     invoke,
     litert,
     random_values,
-    run,
 )
 
 
@@ -112,35 +111,68 @@ def streaming_file(kind):
     elif kind == "LSTM":
         file.op(kind, lstm_inputs(file, x, 1), y, kind, fusedActivationFunction=TANH)
     else:
-        file.op("CALL_ONCE", [], [], "CallOnce", initSubgraphIndex=1)
-        handle = file.op(
-            "VAR_HANDLE", [], file.tensor((), "resource"), "VarHandle", sharedName="sum"
-        )
-        file.op("ADD", [x, file.op("READ_VARIABLE", [handle], file.tensor((1, 3)))], y, "Add")
-        file.op("ASSIGN_VARIABLE", [handle, y], [])
-        file.new_subgraph()
-        handle = file.op(
-            "VAR_HANDLE", [], file.tensor((), "resource"), "VarHandle", sharedName="sum"
-        )
-        file.op("ASSIGN_VARIABLE", [handle, np.zeros((1, 3), np.float32)], [])
+        with_variable(file, x, y, ["read", "assign"])
     return file
+
+
+def with_variable(file, x, y, steps):
+    """y = x + variable, where the variable starts at (1, 2, 3) and each "assign" stores x or y."""
+
+    def handle():
+        return file.op("VAR_HANDLE", [], file.tensor((), "resource"), "VarHandle", sharedName="v")
+
+    file.op("CALL_ONCE", [], [], "CallOnce", initSubgraphIndex=1)
+    variable, latest = handle(), x
+    for step in steps:
+        if step == "read":
+            value = file.op("READ_VARIABLE", [variable], file.tensor((1, 3)))
+            latest = file.op("ADD", [x, value], y, "Add")
+        else:
+            file.op("ASSIGN_VARIABLE", [variable, latest], [])
+    file.new_subgraph()
+    file.op("ASSIGN_VARIABLE", [handle(), np.float32([[1, 2, 3]])], [])
 
 
 @pytest.mark.parametrize(
     "kind", ["SVDF", "integer SVDF", "RNN", "LSTM", "sequence of one", "resource variable"]
 )
-def test_state_is_fresh_with_a_warning_or_carried_by_the_caller(tmp_path, kind):
+def test_a_streaming_file_needs_a_choice_and_then_streams_like_litert(tmp_path, kind):
     file = streaming_file(kind)
-    with pytest.warns(UserWarning, match="each call starts afresh"):
-        check(file, steps=1)
+    check(file, carry_state=False, steps=1)
     path = file.save(tmp_path / "stream.tflite")
-    model, interpreter = qnn.load(path, carry_state=True), litert(path)
+    with pytest.raises(qnn.ModelError, match=r"streaming model.*carry_state=True"):
+        qnn.load(path)
+    model = qnn.load(path, carry_state=True)
     assert (model.inputs[1].name, model.outputs[1].name) == ("state0", "state0.next")
-    state = [np.zeros(info.shape, info.dtype) for info in model.inputs[1:]]
-    for step in range(7):
-        x = random_values((1, 3), model.inputs[0].dtype, step)
-        y, *state = run(model, x, *state)
-        assert_agree([y], invoke(interpreter, x), steps=1)
+    model.save(tmp_path / "stream.qnn")
+    stream = qnn.load(tmp_path / "stream.qnn").stream()
+    for _ in range(2):
+        interpreter = litert(path)
+        for step in range(7):
+            x = random_values((1, 3), model.inputs[0].dtype, step)
+            assert_agree([stream(x)], invoke(interpreter, x), steps=1)
+        stream.reset()
+
+
+@pytest.mark.parametrize("steps", [["read"], ["assign", "read"]])
+def test_a_variable_that_carries_nothing_over_is_no_state(tmp_path, steps):
+    file = TFLiteFile()
+    with_variable(file, file.input((1, 3)), file.output(), steps)
+    check(file)
+    assert len(check(file, carry_state=True).inputs) == 1
+
+
+def test_a_whole_sequence_starts_afresh_unless_asked(tmp_path):
+    file, x = TFLiteFile(), random_values((1, 4, 3))
+    inputs, options = lstm_inputs(file, file.input(x.shape), 1), "UnidirectionalSequenceLSTM"
+    y = file.output((1, 4, 5))
+    file.op("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, y, options, fusedActivationFunction=TANH)
+    path = file.save(tmp_path / "model.tflite")
+    fresh, stream = qnn.load(path), qnn.load(path, carry_state=True).stream()
+    interpreter = litert(path)
+    for _ in range(3):
+        assert_agree([fresh(x)], invoke(litert(path), x))
+        assert_agree([stream(x)], invoke(interpreter, x))
 
 
 def loop_file(limit):

@@ -61,3 +61,12 @@ def write_tflite(path):
 def photo(height=32, width=32, seed=0):
     """Return noise around a colour of its own, so that photos get different scores."""
     return bytes_(height, width, 3, seed=seed) // 4 + bytes_(3, seed=seed) // 4 * 3
+
+
+def write_streaming_tflite(path):
+    """One step of a recurrent cell, from (1, 3) to (1, 5)."""
+    file = TFLiteFile()
+    inputs = [file.input((1, 3)), *map(random_values, [(5, 3), (5, 5), (5,)])]
+    inputs.append(file.tensor((1, 5), isVariable=True))
+    file.op("RNN", inputs, file.output((1, 5)), "RNN", fusedActivationFunction=RELU)
+    return file.save(path)

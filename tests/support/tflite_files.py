@@ -131,7 +131,7 @@ def assert_agree(ours, theirs, steps=0, atol=2e-5):
             np.testing.assert_allclose(y.astype(np.int64), expected, rtol=0, atol=steps)
 
 
-def check(file, *inputs, **tolerance):
+def check(file, *inputs, carry_state=None, **tolerance):
     """Compare with LiteRT, on random inputs by default, and return qnn's model of the file.
 
     Where the batch is free, each sample of a batch must also match its own run.
@@ -144,7 +144,7 @@ def check(file, *inputs, **tolerance):
         expected = invoke(interpreter, *inputs)
         for index, y in zip(main.outputs, expected, strict=True):
             main.tensors[index].shape = y.shape  # as a converter would record it
-        model = qnn.load(file.save(Path(folder, "model.tflite")))
+        model = qnn.load(file.save(Path(folder, "model.tflite")), carry_state=carry_state)
     assert_agree(run(model, *inputs), expected, **tolerance)
     if model.inputs[0].shape[:1] == (None,) and not given:
         others = [random_values(x.shape, x.dtype, 9 + seed) for seed, x in enumerate(inputs)]

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from qnn.errors import ModelError, import_extra
+from qnn.formats.annotations import describe_annotations
 from qnn.formats.atomic import atomic_write
 from qnn.formats.onnx_export.spellings import standard
 from qnn.formats.onnx_export.weights import with_unsigned_weights
 from qnn.formats.onnx_import.tensors import read_info
-from qnn.formats.preprocessing import describe_preprocessing
 from qnn.graph.interpreter import run_graph
 from qnn.graph.ir import Graph, Node, TensorInfo
 from qnn.graph.simplify import prune, simplify
@@ -29,7 +29,7 @@ _TRIAL_SIZES = (1, 2, 64)
 def write_onnx(graph: Graph, path: str | os.PathLike[str]) -> None:
     graph = simplify(graph)
     model = _model(prune(with_unsigned_weights(standard(graph))))
-    for key, record in describe_preprocessing(graph.inputs).items():
+    for key, record in describe_annotations(graph).items():
         model.metadata_props.add(key=key, value=json.dumps(record))
     try:
         _declare_outputs(model, graph)

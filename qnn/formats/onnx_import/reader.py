@@ -10,10 +10,10 @@ from typing import Any
 
 from qnn.arrays import Array
 from qnn.errors import ModelError, import_extra, unsupported_operators
+from qnn.formats.annotations import KEYS, annotate
 from qnn.formats.onnx_import import fused, operators, quantized, transformers
 from qnn.formats.onnx_import.operators import Converter, Operator
 from qnn.formats.onnx_import.tensors import onnx, read_attribute, read_info, read_tensor
-from qnn.formats.preprocessing import KEY, with_preprocessing
 from qnn.graph.ir import Graph, Node, TensorInfo
 from qnn.graph.ranks import Ranks
 from qnn.graph.validate import validate
@@ -61,8 +61,8 @@ def graph_from_onnx(
         graph = _Importer(model, path, weights or {}).graph
         validate(graph)
         _describe_quantization(graph)
-        entries = {e.key: json.loads(e.value) for e in model.metadata_props if e.key == KEY}
-        graph.inputs = with_preprocessing(graph.inputs, entries)
+        entries = {e.key: json.loads(e.value) for e in model.metadata_props if e.key in KEYS}
+        annotate(graph, entries)
     except ModelError:
         raise
     except (*MISFITS, OSError) as error:

@@ -4,7 +4,7 @@ import numpy as np
 
 from qnn.arrays import check_shape, int64
 from qnn.formats.tflite_import.builder import TFLiteBuilder, translates
-from qnn.formats.tflite_import.schema import TFLiteOp, flexbuffers
+from qnn.formats.tflite_import.schema import TFLiteOp
 
 _LEAST_ENERGY = np.float32(1e-12)  # LiteRT's floor under the logarithm
 
@@ -12,24 +12,22 @@ _LEAST_ENERGY = np.float32(1e-12)  # LiteRT's floor under the logarithm
 @translates("AudioSpectrogram")
 def spectrogram(b: TFLiteBuilder, op: TFLiteOp) -> None:
     """From (samples, channels) to (channels, frames, bins)."""
-    options = flexbuffers.Loads(op.custom_options)
-    size = int(options["window_size"])
+    size = int(op.custom("window_size"))
     spare = (1 << (size - 1).bit_length()) - size  # the transform's length is a power of two
     tail = int64([0, spare])
     window = b.add("Pad", b.add("HannWindow", int64(size)), tail)
     samples = b.add("Pad", b.real(op[0], (1, 0)), tail, "", int64([1]))
-    spectrum = b.add("STFT", samples, int64(options["stride"]), window)
-    norm = "ReduceSumSquare" if options.get("magnitude_squared") else "ReduceL2"
+    spectrum = b.add("STFT", samples, int64(op.custom("stride")), window)
+    norm = "ReduceSumSquare" if op.custom("magnitude_squared", 0) else "ReduceL2"
     b.finish(op, b.add(norm, spectrum, int64([-1]), keepdims=0))
 
 
 @translates("Mfcc")
 def cepstrum(b: TFLiteBuilder, op: TFLiteOp) -> None:
     """From a power spectrogram, through triangular mel bands, to their cosine transform."""
-    options = flexbuffers.Loads(op.custom_options)
-    limits = np.array([int(options[f"{edge}_frequency_limit"]) for edge in ("lower", "upper")])
-    counts = options["dct_coefficient_count"], options["filterbank_channel_count"], op[0].size(-1)
-    coefficients, bands, bins = check_shape(counts, "its filter bank")
+    limits = np.array([int(op.custom(f"{edge}_frequency_limit")) for edge in ("lower", "upper")])
+    counts = [int(op.custom(f"{what}_count")) for what in ("dct_coefficient", "filterbank_channel")]
+    coefficients, bands, bins = check_shape([*counts, op[0].size(-1)], "its filter bank")
     hertz_per_bin = b.constant(op[1]).item() / 2 / (bins - 1)
     mels = np.log1p(np.arange(bins) * hertz_per_bin / 700)
     lowest, highest = np.log1p(limits / 700)

@@ -2,6 +2,9 @@
 
 It can if each computed tensor holds its samples one after another along its first axis, and no
 operator reaches across that axis. Only reshapes and slices then need another translation.
+
+A file that declares any size free says itself what happens at other sizes, and is left as it is:
+its first axis may be time, and a slice of one row there means one row.
 """
 
 import math
@@ -29,7 +32,7 @@ DATA_INPUT = {"TRANSPOSE_CONV": 2, "SPLIT": 1}
 def batched_tensors(subgraph: Subgraph) -> set[Tensor]:
     """Return the tensors that grow with the batch, or none if the batch must stay as it is."""
     for tensor in subgraph.inputs:
-        if tensor.rank < 2 or tensor.shape[0] != 1 or None in tensor.signature[1:]:
+        if tensor.rank < 2 or tensor.shape[0] != 1 or None in tensor.signature:
             return set()
     batched = set(subgraph.inputs)
     for op in subgraph.operators:
@@ -77,7 +80,7 @@ def _axes_touched(op: TFLiteOp, x: Tensor) -> list[int]:
             return listed(1)
         case "SQUEEZE":
             return squeezed_axes(op)
-        case "UNPACK" | "GATHER":
+        case "UNPACK" | "GATHER" if not op.option("BatchDims"):
             return [op.option("Axis")]
         case "SOFTMAX" | "LOG_SOFTMAX" | "L2_NORMALIZATION" | "TOPK_V2":
             return [-1]

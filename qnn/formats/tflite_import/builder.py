@@ -1,6 +1,6 @@
 """What every translator shares: reading a TFLite tensor as real numbers, and storing one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,15 +13,21 @@ from qnn.graph.ir import TensorInfo
 TRANSLATORS = Translators[Callable[["TFLiteBuilder", TFLiteOp], None]]()
 translates = TRANSLATORS.register
 
+Variable = Tensor | str
+"""A tensor that is marked as one, or the handle of a resource variable."""
+
 CLIP_RANGES = {"RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 
 
-def describe(name: str, tensor: Tensor, shape: tuple[int | None, ...] | None) -> TensorInfo:
+def describe(
+    name: str, tensor: Tensor, shape: tuple[int | None, ...] | None, alias: str = ""
+) -> TensorInfo:
     if tensor.dtype.kind == "c":
         raise ValueError(f"{tensor.name!r} is complex; inputs and outputs must be real")
+    info = TensorInfo(name, shape, tensor.dtype, alias=alias)
     if tensor.scale is None or tensor.zero_point is None or tensor.scale.ndim:
-        return TensorInfo(name, shape, tensor.dtype)
-    return TensorInfo(name, shape, tensor.dtype, float(tensor.scale), int(tensor.zero_point))
+        return info
+    return replace(info, scale=float(tensor.scale), zero_point=int(tensor.zero_point))
 
 
 class TFLiteBuilder(GraphBuilder):
@@ -30,25 +36,35 @@ class TFLiteBuilder(GraphBuilder):
     The exception is a complex tensor, which is float32 with a last axis of 2, as in ONNX's DFT.
     """
 
-    def __init__(self, subgraphs: list[Subgraph], batched: set[Tensor], carry_state: bool) -> None:
+    def __init__(
+        self,
+        subgraphs: list[Subgraph],
+        main: Subgraph,
+        batched: set[Tensor],
+        carried: Collection[Variable],
+    ) -> None:
         super().__init__()
         self.subgraphs = subgraphs
         self.batched = batched
         """The tensors whose first axis grows with the batch, whatever the file says."""
-        self.carry_state = carry_state
-        main = subgraphs[0]
+        self.carried = carried
+        """The variables that become inputs. The others start each call afresh."""
         self.names = {
             tensor: self.graph.fresh_name(tensor.name or "tensor")
             for tensor in dict.fromkeys(main.inputs + main.outputs + main.tensors)
         }
         self.values: dict[Tensor, str] = {}
-        """Where each tensor is now. Loops and state write one tensor many times."""
+        """Where each tensor is now. Loops write one tensor many times."""
         self.dequantized: dict[Tensor, Tensor] = {}
         """The constant behind each result of a DEQUANTIZE."""
-        self.variables: dict[str, str] = {}
-        """Where each resource variable is now, by its handle."""
-        self.state: dict[Tensor | str, TensorInfo] = {}
-        """The variables that have become inputs."""
+        self.variables: dict[Variable, str] = {}
+        """Where each variable is now."""
+        self.initialized: dict[Variable, str] = {}
+        """What the file's CALL_ONCE has put into variables."""
+        self.first_reads: dict[Variable, tuple[str, Tensor]] = {}
+        """The variables that are read before they are written: where from, and as what."""
+        self.streaming: set[Variable] = set()
+        """The variables that exist to last from one call to the next."""
         self._stored: set[str] = set()
 
     def inline(self, index: int, inputs: Sequence[str]) -> list[str]:
@@ -71,8 +87,8 @@ class TFLiteBuilder(GraphBuilder):
         """Return a tensor as it is stored."""
         if tensor not in self.values:
             if tensor.is_variable:
-                self.values[tensor] = self.initial_state(tensor, tensor)
-            elif tensor.data is not None and tensor.dtype.kind != "c":
+                return self.variable(tensor, tensor)
+            if tensor.data is not None and tensor.dtype.kind != "c":
                 self.values[tensor] = self.graph.constant(tensor.data, tensor.name)
             elif 0 in tensor.shape:
                 self.values[tensor] = self.graph.constant(np.empty(tensor.shape, tensor.dtype))
@@ -86,14 +102,26 @@ class TFLiteBuilder(GraphBuilder):
         self.values[moved] = value
         return moved
 
-    def initial_state(self, variable: Tensor | str, like: Tensor) -> str:
-        """Return what a variable holds when a call starts: zeros, or a new input."""
-        if not self.carry_state:
-            zero = np.array(0 if like.zero_point is None else like.zero_point, like.dtype)
-            return self.add("Expand", zero, int64(like.shape))
-        name = self.graph.fresh_name(f"state{len(self.state)}")
-        self.state[variable] = describe(name, like, like.signature)
-        return name
+    def variable(self, variable: Variable, like: Tensor) -> str:
+        if variable not in self.variables:
+            if variable in self.carried:
+                count = sum(other in self.carried for other in self.first_reads)
+                value = self.graph.fresh_name(f"state{count}")
+            else:
+                value = self.initial_value(variable, like)
+            self.variables[variable], self.first_reads[variable] = value, (value, like)
+        return self.variables[variable]
+
+    def initial_value(self, variable: Variable, like: Tensor) -> str:
+        if variable in self.initialized:
+            return self.initialized[variable]
+        zero = np.array(0 if like.zero_point is None else like.zero_point, like.dtype)
+        return self.add("Expand", zero, int64(like.shape))
+
+    def changed_variables(self) -> set[Variable]:
+        """Return the variables in which a call leaves something for the next."""
+        reads = self.first_reads.items()
+        return {variable for variable, (first, _) in reads if self.variables[variable] != first}
 
     def indices(self, tensor: Tensor) -> str:
         """Return sizes or positions as the int64 that ONNX wants."""
@@ -115,6 +143,13 @@ class TFLiteBuilder(GraphBuilder):
             return value
         if tensor.dtype.itemsize >= 4 and tensor.data is None:
             return value  # an index that has inherited a scale
+        if tensor.block_size:
+            parameters = (
+                x.transpose(order) if order else x for x in (tensor.scale, tensor.zero_point)
+            )
+            return self.add(
+                "DequantizeLinear", value, *parameters, axis=axis, block_size=tensor.block_size
+            )
         if tensor.dtype == np.int64:  # DequantizeLinear stops at 32 bits
             return self.add("Mul", self.cast(value, np.float32), tensor.scale)
         return self.dequantize(value, tensor.scale, tensor.zero_point, axis)
@@ -133,6 +168,8 @@ class TFLiteBuilder(GraphBuilder):
 
     def fused_activation(self, op: TFLiteOp, value: str) -> str:
         kind = ACTIVATIONS[op.option("FusedActivationFunction")]
+        if kind == "TANH" and op.kind != "SVDF":
+            raise ValueError("it has a fused TANH, which LiteRT's kernels skip or refuse")
         if kind in CLIP_RANGES and op.output.scale is None and op.output.dtype.kind == "i":
             return self.add("Clip", value, *np.array(CLIP_RANGES[kind], op.output.dtype))
         return self.activate(value, kind)
@@ -151,7 +188,10 @@ class TFLiteBuilder(GraphBuilder):
         if value in outputs and value not in self._stored and tensor in self.names:
             value = self.rename(value, self.names.pop(tensor))
         self._stored.add(value)
-        self.values[tensor] = value
+        if tensor in self.variables:
+            self.variables[tensor] = value
+        else:
+            self.values[tensor] = value
 
     def finish(self, op: TFLiteOp, value: str) -> None:
         """Apply an operator's fused activation to its real result, and store that."""

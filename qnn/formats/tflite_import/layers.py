@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from qnn.arrays import int64
+from qnn.arrays import ceil_div, int64
+from qnn.formats.builder import channels_last
 from qnn.formats.tflite_import.builder import TFLiteBuilder, translates
-from qnn.formats.tflite_import.schema import Tensor, TFLiteOp, tflite
+from qnn.formats.tflite_import.schema import QUANT_SPEC, Tensor, TFLiteOp, raw_field, tflite
 
 POOLS = {"MAX_POOL_2D": "MaxPool", "AVERAGE_POOL_2D": "AveragePool", "L2_POOL_2D": "AveragePool"}
 
@@ -85,38 +86,58 @@ def convolution(b: TFLiteBuilder, op: TFLiteOp) -> None:
 def transposed_convolution(b: TFLiteBuilder, op: TFLiteOp) -> None:
     weights = op[1]
     if op.kind == "TRANSPOSE_CONV":
-        x, bias, target = op[2], op.optional(3), b.known(b.raw(op[0]))
+        x, bias, target = op[2], op.optional(3), b.indices(op[0])
         same = op.option("Padding") == tflite.Padding.SAME
         strides = _per_axis(op, "Stride{}", "HW")
+        # A converter that marks free sizes has inferred the others, as for a Keras layer's batch.
+        wanted = op.output.signature[1:3] if None in op.output.signature else (None, None)
+        wanted = wanted if (sizes := b.known(target)) is None else tuple(sizes[1:3].tolist())
     else:  # MediaPipe's form, whose options are the C struct TfLiteTransposeConvParams
-        x, bias, target = op[0], op[2], None
-        padding, stride_w, stride_h = struct.unpack_from("<3i", op.custom_options)
+        x, bias, target = op[0], op[2], ""
+        padding, stride_w, stride_h = struct.unpack_from("<3i", op.custom_options.data)
         same, strides = padding == 1, (stride_h, stride_w)
+        wanted = op.output.signature[1:3]
+    operands = b.channels_first(x), b.real(weights, (3, 0, 1, 2)), *_bias(b, bias, x, weights)
     excess = []  # of the full result over the wanted one; negative where zeros are appended
-    for axis, stride in enumerate(strides, 1):
-        kernel, size = weights.shape[axis], x.signature[axis]
-        wanted = op.output.signature[axis] if target is None else int(target[axis])
-        if size is not None and wanted is not None:
-            excess.append((size - 1) * stride + kernel - wanted)
+    for size, count, kernel, stride in zip(
+        x.signature[1:3], wanted, weights.shape[1:3], strides, strict=True
+    ):
+        if count is not None:  # LiteRT takes only an input whose size a convolution would give
+            size = size or ceil_div(count if same else count - kernel + 1, stride)
+            excess.append((size - 1) * stride + kernel - count)
+        elif target:
+            return _transposed_to_any_size(b, op, operands, strides, target)
         else:
             excess.append(kernel - stride if same else min(kernel - stride, 0))
     crops = [max(total, 0) for total in excess]
     y = b.add(
         "ConvTranspose",
-        b.channels_first(x),
-        b.real(weights, (3, 0, 1, 2)),
-        *_bias(b, bias, x, weights),
+        *operands,
         strides=strides,
         pads=(*(crop // 2 for crop in crops), *(crop - crop // 2 for crop in crops)),
         output_padding=tuple(max(-total, 0) for total in excess),
     )
-    b.finish_channels_first(op, y)
+    return b.finish_channels_first(op, y)
+
+
+def _transposed_to_any_size(
+    b: TFLiteBuilder, op: TFLiteOp, operands: Sequence[str], strides: tuple[int, ...], target: str
+) -> None:
+    """Compute the largest result that the input allows, and cut out the wanted one."""
+    spare = tuple(stride - 1 for stride in strides)
+    y = b.add("ConvTranspose", *operands, strides=strides, output_padding=spare)
+    y = b.transpose(b.encode(op.output, b.fused_activation(op, y)), channels_last())
+    wanted = b.add("Slice", target, int64([1]), int64([3]))
+    excess = b.add("Sub", b.add("Sub", b.add("Shape", y, start=1, end=3), int64(spare)), wanted)
+    starts = b.add("Div", b.add("Max", excess, int64(0)), int64(2))
+    b.store(op.output, b.add("Slice", y, starts, b.add("Add", starts, wanted), int64([1, 2])))
 
 
 def _linear(
     b: TFLiteBuilder, op: TFLiteOp, x: str, weights: Tensor, order: tuple[int, int]
 ) -> None:
     hybrid = op[0].dtype == np.float32 and weights.dtype == np.int8 and weights.data is not None
+    hybrid = hybrid and not weights.block_size
     inputs = x, b.real(weights, order), *_bias(b, op.optional(2), op[0], weights)
     b.finish(op, b.add("DynamicLinear" if hybrid else "Linear", *inputs))
 
@@ -126,6 +147,8 @@ def fully_connected(b: TFLiteBuilder, op: TFLiteOp) -> None:
     x, weights = op[0], weights_of(op, 1)
     if op.option("WeightsFormat"):
         raise ValueError("its weights are shuffled; qnn reads the default format")
+    if isinstance(op.options, tflite.FullyConnectedOptions) and raw_field(op.options, QUANT_SPEC):
+        raise ValueError("it has a quant_spec, which qnn does not read")
     if not op.option("KeepNumDims") and x.signature[1:] != weights.shape[1:]:
         x = b.like(x, b.add("Reshape", b.raw(x), int64([-1, weights.shape[1]])))
     _linear(b, op, b.real(x), weights, (0, 1))
@@ -154,26 +177,6 @@ def pool(b: TFLiteBuilder, op: TFLiteOp) -> None:
     padding = _padding(op, strides, kernel)
     y = b.add(POOLS[op.kind], x, kernel_shape=kernel, strides=strides, **padding)
     b.finish_channels_first(op, b.add("Sqrt", y) if op.kind == "L2_POOL_2D" else y)
-
-
-@translates("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
-def resize(b: TFLiteBuilder, op: TFLiteOp) -> None:
-    transformation, rounding = "asymmetric", "floor"
-    if op.option("AlignCorners") and op.option("HalfPixelCenters"):
-        raise ValueError("it has both align_corners and half_pixel_centers; one at most may be set")
-    if op.option("AlignCorners"):
-        transformation, rounding = "align_corners", "round_prefer_ceil"
-    elif op.option("HalfPixelCenters"):
-        transformation, rounding = "half_pixel", "round_prefer_ceil"
-    y = b.add(
-        "Resize",
-        *(b.channels_first(op[0]), "", "", b.indices(op[1])),
-        axes=(2, 3),
-        mode="linear" if op.kind == "RESIZE_BILINEAR" else "nearest",
-        coordinate_transformation_mode=transformation,
-        nearest_mode=rounding,
-    )
-    b.finish_channels_first(op, y)
 
 
 @translates("LOCAL_RESPONSE_NORMALIZATION")

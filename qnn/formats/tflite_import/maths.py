@@ -6,7 +6,7 @@ import numpy as np
 
 from qnn.arrays import int64
 from qnn.formats.tflite_import.builder import CLIP_RANGES, TFLiteBuilder, translates
-from qnn.formats.tflite_import.schema import TFLiteOp, flexbuffers
+from qnn.formats.tflite_import.schema import TFLiteOp
 
 # Operators that ONNX has under another name, and those that it spells alike.
 DIRECT = {
@@ -26,6 +26,7 @@ ALIKE = "Abs Add Ceil Cos Div Elu Equal Exp Floor Greater Less Log Mul Neg Pow R
 DIRECT |= {name.upper(): name for name in [*ALIKE.split(), "Sqrt", "Sub", "Tanh"]}
 COMPOSED = "ADD_N FLOOR_DIV FLOOR_MOD GELU LEAKY_RELU NOT_EQUAL RSQRT SQUARE SQUARED_DIFFERENCE"
 ELEMENTWISE = [*DIRECT, *CLIP_RANGES, *COMPOSED.split()]
+_HADAMARD_FACTOR = 64
 REDUCTIONS = {
     "MEAN": "ReduceMean",
     "SUM": "ReduceSum",
@@ -35,6 +36,14 @@ REDUCTIONS = {
     "REDUCE_ANY": "ReduceMax",
     "REDUCE_ALL": "ReduceMin",
 }
+
+
+def _remainder(b: TFLiteBuilder, x: str, z: str) -> tuple[str, str]:
+    """Return what a division towards zero leaves, and where rounding down would go one further."""
+    rest = b.add("Mod", x, z, fmod=1)
+    zero = b.add("CastLike", np.float32(0), rest)
+    signs = b.add("Xor", b.add("Less", rest, zero), b.add("Less", z, zero))
+    return rest, b.add("And", signs, b.add("Not", b.add("Equal", rest, zero)))
 
 
 @translates(*ELEMENTWISE)
@@ -47,14 +56,14 @@ def elementwise(b: TFLiteBuilder, op: TFLiteOp) -> None:
             y = b.activate(x, kind)
         case "ADD_N", operands:
             y = reduce(lambda total, x: b.add("Add", total, x), operands)
-        case "FLOOR_DIV", [x, z] if integers:
-            y = b.add("Div", b.add("Sub", x, b.add("Mod", x, z)), z)
+        case "FLOOR_DIV", [x, z] if not integers:  # LiteRT divides in double precision
+            quotient = b.add("Div", b.cast(x, np.float64), b.cast(z, np.float64))
+            y = b.cast(b.add("Floor", quotient), np.float32)
         case "FLOOR_DIV", [x, z]:
-            y = b.add("Floor", b.add("Div", x, z))
-        case "FLOOR_MOD", [x, z] if integers:
-            y = b.add("Mod", x, z)
+            y = b.add("Sub", b.add("Div", x, z), b.cast(_remainder(b, x, z)[1], op[0].dtype))
         case "FLOOR_MOD", [x, z]:
-            y = b.add("Sub", x, b.add("Mul", b.add("Floor", b.add("Div", x, z)), z))
+            rest, overshot = _remainder(b, x, z)
+            y = b.add("Where", overshot, b.add("Add", rest, z), rest)
         case "GELU", [x]:
             y = b.add("Gelu", x, approximate="tanh" if op.option("Approximate") else "none")
         case "LEAKY_RELU", [x]:
@@ -97,7 +106,15 @@ def convert(b: TFLiteBuilder, op: TFLiteOp) -> None:
 
 @translates("CAST")
 def cast(b: TFLiteBuilder, op: TFLiteOp) -> None:
-    b.store(op.output, b.cast(b.raw(op[0]), op.output.dtype))
+    x, dtype = b.raw(op[0]), op.output.dtype
+    if op[0].dtype.kind != "f" or dtype.kind not in "iu":
+        return b.store(op.output, b.cast(x, dtype))
+    # LiteRT saturates, and takes NaN for the largest value. Both bounds are exact as floats.
+    x, limits = b.real(op[0]), np.iinfo(dtype)
+    low, beyond = np.array([limits.min, limits.max + 1], np.result_type(op[0].dtype, np.float32))
+    inside = b.cast(b.add("Max", x, low), dtype)
+    y = b.add("Where", b.add("Less", x, beyond), inside, np.array(limits.max, dtype))
+    return b.store(op.output, y)
 
 
 @translates("SOFTMAX", "LOG_SOFTMAX")
@@ -165,6 +182,25 @@ def rfft2d(b: TFLiteBuilder, op: TFLiteOp) -> None:
     b.store(op.output, y)
 
 
+@translates("aeq.hadamard_rotation")
+def hadamard_rotation(b: TFLiteBuilder, op: TFLiteOp) -> None:
+    """Transform each run of features, as Google's quantizer does in front of narrow weights."""
+    size = int(op.custom("hadamard_size"))
+    if size < 1 or size & (size - 1) or op[0].size(-1) % size:
+        raise ValueError(f"its size, {size}, is no power of two that divides {op[0].size(-1)}")
+    x = b.real(op[0])
+    y, span = x, 1
+    while span < size:  # the matrix is a Kronecker product of small ones
+        order = min(size // span, _HADAMARD_FACTOR)
+        signs = 1 - 2 * (np.bitwise_count(np.arange(order)[:, None] & np.arange(order)) & 1).astype(
+            int
+        )
+        y = b.transpose(b.add("Reshape", y, int64([-1, order, span])), (0, 2, 1))
+        y = b.transpose(b.add("Linear", y, (signs / np.sqrt(order)).astype(np.float32)), (0, 2, 1))
+        span *= order
+    b.finish(op, b.add("Reshape", y, b.add("Shape", x)))
+
+
 @translates("COMPLEX_ABS")
 def complex_abs(b: TFLiteBuilder, op: TFLiteOp) -> None:
     b.finish(op, b.add("ReduceL2", b.raw(op[0]), int64([-1]), keepdims=0))
@@ -177,19 +213,18 @@ def complex_part(b: TFLiteBuilder, op: TFLiteOp) -> None:
 
 @translates("TFLite_Detection_PostProcess")
 def detection_postprocess(b: TFLiteBuilder, op: TFLiteOp) -> None:
-    options = flexbuffers.Loads(op.custom_options)
     results = b.add_many(
         "DetectionPostProcess",
         4,
         *(b.real(op[index]) for index in range(3)),
-        box_scales=tuple(float(options[f"{part}_scale"]) for part in "yxhw"),
-        classes=int(options["num_classes"]),
-        max_detections=int(options["max_detections"]),
-        classes_per_detection=int(options["max_classes_per_detection"]),
-        detections_per_class=int(options.get("detections_per_class", 100)),
-        per_class=int(options.get("use_regular_nms", False)),
-        score_threshold=float(options["nms_score_threshold"]),
-        iou_threshold=float(options["nms_iou_threshold"]),
+        box_scales=tuple(op.custom(f"{part}_scale") for part in "yxhw"),
+        classes=int(op.custom("num_classes")),
+        max_detections=int(op.custom("max_detections")),
+        classes_per_detection=int(op.custom("max_classes_per_detection")),
+        detections_per_class=int(op.custom("detections_per_class", 100)),
+        per_class=int(op.custom("use_regular_nms", False)),
+        score_threshold=op.custom("nms_score_threshold"),
+        iou_threshold=op.custom("nms_iou_threshold"),
     )
     for tensor, result in zip(op.outputs, results, strict=True):
         b.store(tensor, result)

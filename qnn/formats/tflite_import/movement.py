@@ -131,6 +131,13 @@ def strided_slice(b: TFLiteBuilder, op: TFLiteOp) -> None:
         ends = b.add("Where", shrink, next_ones, ends)
     if (cut := np.flatnonzero(~whole)).size:
         starts, ends = b.add("Gather", starts, cut), b.add("Gather", ends, cut)
+        first, backwards = b.known(starts), steps[cut] < 0
+        if backwards.any() and (first is None or (first[backwards] < -1).any()):
+            # Going back from before the axis gives nothing, where ONNX gives the first element.
+            lowest = b.add("Neg", b.add("Gather", b.add("Shape", x), axes[cut]))
+            ends = b.add(
+                "Where", b.add("And", backwards, b.add("Less", starts, lowest)), int64(0), ends
+            )
         x = b.add("Slice", x, starts, ends, axes[cut], steps[cut])
     b.store(op.output, b.add("Squeeze", x, axes[shrink]) if shrink.any() else x)
 
@@ -277,7 +284,12 @@ def zeros_like(b: TFLiteBuilder, op: TFLiteOp) -> None:
 
 @translates("RANGE")
 def range_(b: TFLiteBuilder, op: TFLiteOp) -> None:
-    b.store(op.output, b.add("Range", b.raw(op[0]), b.raw(op[1]), b.raw(op[2])))
+    start, limit, step = (b.raw(op[index]) for index in range(3))
+    if op[0].dtype != np.float32:
+        return b.store(op.output, b.add("Range", start, limit, step))
+    count = b.add("Div", b.add("Sub", limit, start), step)  # rounded to float32, as in LiteRT
+    steps = b.add("Range", np.float32(0), count, np.float32(1))
+    return b.store(op.output, b.add("Add", b.add("Mul", steps, step), start))
 
 
 @translates("SHAPE", "RANK", "BROADCAST_ARGS")

@@ -8,26 +8,22 @@ from qnn.formats.tflite_import.layers import weights_of
 from qnn.formats.tflite_import.schema import ACTIVATIONS, TFLiteOp
 from qnn.graph.ir import Operand
 
-STREAMING = {"LSTM", "RNN", "SVDF", "READ_VARIABLE"}
+SINGLE_STEP = {"LSTM", "RNN"}
 INTEGER_GATE_LIMIT = 8.0  # LiteRT sums a gate in int16 with 12 fractional bits
 RNN_ACTIVATIONS = {"NONE": "Affine", "RELU": "Relu", "TANH": "Tanh"}
 
 
-def is_streaming(op: TFLiteOp) -> bool:
-    """Whether a call does one step of a stream, as opposed to a whole sequence."""
-    if op.kind.startswith("UNIDIRECTIONAL_SEQUENCE"):
-        return op[0].signature[0 if op.option("TimeMajor") else 1] == 1
-    return op.kind in STREAMING
-
-
 def _time_major(b: TFLiteBuilder, op: TFLiteOp) -> str:
-    if op.kind in STREAMING:
+    """Return a cell's input as (time, batch, features). One that does a single step streams."""
+    if op.kind in SINGLE_STEP or op[0].signature[0 if op.option("TimeMajor") else 1] == 1:
+        b.streaming.update(tensor for tensor in op.inputs if tensor.is_variable)
+    if op.kind in SINGLE_STEP:
         return b.add("Unsqueeze", b.real(op[0]), int64([0]))
     return b.real(op[0], None if op.option("TimeMajor") else (1, 0, 2))
 
 
 def _store_sequence(b: TFLiteBuilder, op: TFLiteOp, y: str) -> None:
-    if op.kind in STREAMING:
+    if op.kind in SINGLE_STEP:
         y = b.add("Squeeze", y, int64([0]))
     elif not op.option("TimeMajor"):
         y = b.transpose(y, (1, 0, 2))
@@ -96,6 +92,7 @@ def rnn(b: TFLiteBuilder, op: TFLiteOp) -> None:
 def svdf(b: TFLiteBuilder, op: TFLiteOp) -> None:
     """Filter the features, remember the last few results, and filter those over time."""
     state, (filters, memory), rank = op[4], op[2].shape, op.option("Rank")
+    b.streaming.add(state)
     feature_weights, time_weights = (b.constant(weights_of(op, i), real=True) for i in (1, 2))
     newest = b.add("Unsqueeze", b.add("Linear", b.real(op[0]), feature_weights), int64([2]))
     history = b.add("Reshape", b.real(state), int64([-1, filters, memory]))
@@ -125,17 +122,16 @@ def assign_variable(b: TFLiteBuilder, op: TFLiteOp) -> None:
 
 @translates("READ_VARIABLE")
 def read_variable(b: TFLiteBuilder, op: TFLiteOp) -> None:
-    handle = b.raw(op[0])
-    if handle not in b.variables:
-        b.variables[handle] = b.initial_state(handle, op.output)
-    b.values[op.output] = b.variables[handle]
+    b.streaming.add(handle := b.raw(op[0]))
+    b.values[op.output] = b.variable(handle, op.output)
 
 
 @translates("CALL_ONCE")
 def initialize_variables(b: TFLiteBuilder, op: TFLiteOp) -> None:
+    during_call = b.variables, b.first_reads, b.carried
+    b.variables, b.first_reads, b.carried = b.initialized, {}, ()
     b.inline(op.option("InitSubgraphIndex"), [])
-    if b.carry_state:  # the caller supplies the first values too
-        b.variables.clear()
+    b.variables, b.first_reads, b.carried = during_call
 
 
 def _decide(condition: Array | None) -> bool:

@@ -1,7 +1,7 @@
 """The flatbuffer as plain records, with every index and size checked against the file."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,17 +10,26 @@ from qnn.arrays import Array, DType, Shape, check_shape
 from qnn.errors import import_extra
 
 tflite = import_extra("tflite", "tflite")
+flatbuffers = import_extra("flatbuffers", "tflite")
 flexbuffers = import_extra("flatbuffers.flexbuffers", "tflite")
 
 MAX_RECORDS = 1 << 18  # tensors and operators in a file
 MAX_OPERANDS = 1 << 12
 MAX_NAME = 1 << 12
+MAX_OPTIONS = 1 << 20  # bytes of a custom operator's options
 MAX_SPARSE_GROWTH = 1 << 10  # dense elements for each stored one
 
 
 TYPE_NAMES = "FLOAT16 FLOAT32 FLOAT64 INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 BOOL"
 DTYPES = {name: np.dtype(name.lower()) for name in [*TYPE_NAMES.split(), "COMPLEX64"]}
-DTYPES |= {"INT4": np.dtype(np.int8), "RESOURCE": np.dtype(np.int32)}
+DTYPES |= {"INT2": np.dtype(np.int8), "INT4": np.dtype(np.int8), "UINT4": np.dtype(np.uint8)}
+DTYPES |= {"RESOURCE": np.dtype(np.int32)}
+PACKED_BITS = {"INT2": 2, "INT4": 4, "UINT4": 4}
+
+# Fields that the schema package lacks or hides, by their place in their table in schema.fbs.
+BUILTIN_CODE, EXTERNAL_BUFFER, QUANT_SPEC = 3, 10, 5
+BLOCK_SCALES, BLOCK_ZERO_POINTS, BLOCK_SIZE, BLOCK_SHAPE = range(4)
+BLOCKWISE = 2  # in the union QuantizationDetails
 
 
 def _names(enum: type) -> dict[int, str]:
@@ -28,6 +37,7 @@ def _names(enum: type) -> dict[int, str]:
 
 
 TYPES = _names(tflite.TensorType)
+TYPES |= {19: "INT2", 20: "UINT4", 21: "FLOAT8_E4M3FN", 22: "FLOAT8_E5M2"}
 OPERATORS = _names(tflite.BuiltinOperator)
 OPTIONS = _names(tflite.BuiltinOptions)
 LATER_OPTIONS = _names(tflite.BuiltinOptions2)
@@ -45,10 +55,11 @@ class Tensor:
     """The shape with None for each free dimension."""
     data: Array | None = None
     scale: Array | None = None
-    """A scalar, or one value for each index of `axis`."""
+    """A scalar, or one value for each index of `axis`, or one for each block along it."""
     zero_point: Array | None = None
     axis: int = 0
     is_variable: bool = False
+    block_size: int = 0
 
     @property
     def dtype(self) -> DType:
@@ -74,7 +85,7 @@ class TFLiteOp:
     operands: tuple[Tensor | None, ...]
     outputs: tuple[Tensor, ...]
     options: Any
-    custom_options: bytes
+    custom_options: Array
 
     @property
     def output(self) -> Tensor:
@@ -97,6 +108,16 @@ class TFLiteOp:
         """Return a field of the options table; like LiteRT, 0 where there is no such table."""
         return getattr(self.options, field, int)()
 
+    def custom(self, key: str, default: float | None = None) -> float:
+        """Return a number among a custom operator's options."""
+        options = flexbuffers.GetRoot(self.custom_options[-MAX_OPTIONS:].tobytes()).AsMap
+        try:
+            return float(options[key].AsFloat)
+        except KeyError:
+            if default is None:
+                raise
+            return default
+
     @property
     def name(self) -> str:
         # The converter joins the names of all that it fused, with the last operation first.
@@ -111,8 +132,17 @@ class Subgraph:
     operators: list[TFLiteOp]
 
 
-def parse(contents: bytes) -> list[Subgraph]:
-    """Return the subgraphs; the first is the model."""
+@dataclass(frozen=True)
+class Signature:
+    """A subgraph that users may call, with their names for its inputs and outputs."""
+
+    key: str
+    subgraph: int
+    inputs: list[tuple[Tensor, str]]
+    outputs: list[tuple[Tensor, str]]
+
+
+def parse(contents: bytes) -> tuple[list[Subgraph], list[Signature]]:
     model = tflite.Model.GetRootAs(contents)
     tables = _tables(model, "Subgraphs")
     if sum(table.TensorsLength() + table.OperatorsLength() for table in tables) > MAX_RECORDS:
@@ -120,16 +150,39 @@ def parse(contents: bytes) -> list[Subgraph]:
     if not tables:
         raise ValueError("it has no subgraph")
     kinds = [_kind(code) for code in _tables(model, "OperatorCodes")]
-    buffers = [_buffer(buffer, contents) for buffer in _tables(model, "Buffers")]
+    buffers = [
+        _bytes(vector(buffer, "Data"), buffer.Offset(), buffer.Size(), contents)
+        for buffer in _tables(model, "Buffers")
+    ]
     subgraphs = []
     for table in tables:
-        tensors = [_tensor(tensor, buffers) for tensor in _tables(table, "Tensors")]
-        operators = [_operator(op, kinds, tensors) for op in _tables(table, "Operators")]
+        records = _tables(table, "Tensors")
+        plain = [_tensor(record, buffers) for record in records]
+        tensors = [_quantized(*pair, plain) for pair in zip(plain, records, strict=True)]
+        operators = [_operator(op, kinds, tensors, contents) for op in _tables(table, "Operators")]
         inputs, outputs = (
             [tensors[index] for index in _indices(table, field)] for field in ("Inputs", "Outputs")
         )
         subgraphs.append(Subgraph(inputs, outputs, tensors, operators))
-    return subgraphs
+    signatures = _tables(model, "SignatureDefs")
+    if sum(table.InputsLength() + table.OutputsLength() for table in signatures) > MAX_RECORDS:
+        raise ValueError(f"its signatures have more than {MAX_RECORDS} names")
+    return subgraphs, [_signature(table, subgraphs) for table in signatures]
+
+
+def _signature(table: Any, subgraphs: list[Subgraph]) -> Signature:
+    tensors = subgraphs[table.SubgraphIndex()].tensors
+    inputs, outputs = (
+        [(tensors[pair.TensorIndex()], _text(pair.Name())) for pair in _tables(table, field)]
+        for field in ("Inputs", "Outputs")
+    )
+    return Signature(_text(table.SignatureKey()), table.SubgraphIndex(), inputs, outputs)
+
+
+def raw_field(table: Any, place: int) -> int:
+    """Return the 32 bits of a field, which are 0 if it is absent."""
+    table = getattr(table, "_tab", table)
+    return int(table.GetSlot(4 + 2 * place, 0, flatbuffers.number_types.Int32Flags))
 
 
 def vector(table: Any, field: str) -> Array:
@@ -165,18 +218,18 @@ def _text(raw: bytes | None) -> str:
 
 
 def _kind(code: Any) -> str:
-    number = code.BuiltinCode()
+    # Old writers fill only the first field, and some new ones only the second.
+    number = max(code.DeprecatedBuiltinCode(), raw_field(code, BUILTIN_CODE))
     kind = OPERATORS.get(number, f"operator {number}")
     return _text(code.CustomCode()) if kind == "CUSTOM" else kind
 
 
-def _buffer(buffer: Any, contents: bytes) -> Array:
-    if (offset := buffer.Offset()) > 1:  # large models keep their weights after the flatbuffer
-        return np.frombuffer(contents, np.uint8, buffer.Size(), offset)
-    return vector(buffer, "Data")
+def _bytes(inside: Array, offset: int, size: int, contents: bytes) -> Array:
+    """Large models keep their weights and custom options after the flatbuffer."""
+    return np.frombuffer(contents, np.uint8, size, offset) if offset > 1 else inside
 
 
-def _operator(table: Any, kinds: list[str], tensors: list[Tensor]) -> TFLiteOp:
+def _operator(table: Any, kinds: list[str], tensors: list[Tensor], contents: bytes) -> TFLiteOp:
     options = _union(OPTIONS.get(table.BuiltinOptionsType(), ""), table.BuiltinOptions())
     return TFLiteOp(
         kinds[table.OpcodeIndex()],
@@ -184,7 +237,12 @@ def _operator(table: Any, kinds: list[str], tensors: list[Tensor]) -> TFLiteOp:
         tuple(tensors[index] for index in _indices(table, "Outputs")),
         options
         or _union(LATER_OPTIONS.get(table.BuiltinOptions2Type(), ""), table.BuiltinOptions2()),
-        vector(table, "CustomOptions")[:MAX_NAME].tobytes(),
+        _bytes(
+            vector(table, "CustomOptions"),
+            table.LargeCustomOptionsOffset(),
+            table.LargeCustomOptionsSize(),
+            contents,
+        ),
     )
 
 
@@ -197,18 +255,20 @@ def _tensor(table: Any, buffers: list[Array]) -> Tensor:
     marks = marks if len(marks) == len(shape) else sizes
     signature = tuple(None if mark < 0 else size for mark, size in zip(marks, shape, strict=True))
     data = None
+    if raw_field(table, EXTERNAL_BUFFER):
+        kind += " with its values in another file"
     if kind in DTYPES:
         raw = buffers[index] if (index := table.Buffer()) else None
         if raw is not None and raw.size:
             data = _data(raw, name, kind, shape, table.Sparsity())
-    quantization = _quantization(table.Quantization(), name, kind, shape)
-    return Tensor(name, kind, shape, signature, data, *quantization, table.IsVariable())
+    return Tensor(name, kind, shape, signature, data, is_variable=table.IsVariable())
 
 
 def _data(raw: Array, name: str, kind: str, shape: Shape, sparsity: Any) -> Array:
-    if kind == "INT4":  # two to a byte, the low half first
-        raw = (np.stack([raw << 4, raw], axis=1).view(np.int8) >> 4).reshape(-1)
     dtype = DTYPES[kind]
+    if bits := PACKED_BITS.get(kind):  # the lowest bits first; the shift back extends the sign
+        raw = raw[: math.prod(shape), None] << np.arange(8 - bits, -1, -bits).astype(np.uint8)
+        raw = raw.view(dtype).reshape(-1) >> (8 - bits)
     values = np.frombuffer(raw, dtype, raw.size // dtype.itemsize)
     if sparsity:
         return _densify(values, name, shape, sparsity)
@@ -249,13 +309,37 @@ def _densify(values: Array, name: str, shape: Shape, sparsity: Any) -> Array:
     return dense
 
 
-def _quantization(
+def _quantized(tensor: Tensor, record: Any, tensors: list[Tensor]) -> Tensor:
+    """Add a tensor's scales. What qnn cannot read gets a type that is refused where it is used."""
+    table = record.Quantization()
+    if table is None or "INT" not in tensor.type or tensor.type not in DTYPES:
+        return tensor
+    if not table.DetailsType():
+        scale, zero_point, axis = _scales(table, tensor.name, tensor.type, tensor.shape)
+        return replace(tensor, scale=scale, zero_point=zero_point, axis=axis)
+    details = table.Details()
+    if table.DetailsType() != BLOCKWISE or details is None or raw_field(details, BLOCK_SHAPE):
+        return replace(tensor, type=f"{tensor.type} with custom or multi-axis quantization")
+    return _in_blocks(tensor, details, tensors)
+
+
+def _in_blocks(tensor: Tensor, details: Any, tensors: list[Tensor]) -> Tensor:
+    """Each run of `size` values along the last axis has a scale, which another tensor holds."""
+    size, zero_index = raw_field(details, BLOCK_SIZE), raw_field(details, BLOCK_ZERO_POINTS)
+    scale = tensors[raw_field(details, BLOCK_SCALES)].data
+    zeros = np.zeros(()) if zero_index < 0 else tensors[zero_index].data
+    if scale is None or zeros is None or size < 1 or tensor.shape[-1] % size:
+        raise ValueError(f"tensor {tensor.name!r} lacks the scales for its blocks of {size}")
+    scale = scale.astype(np.float32).reshape(*tensor.shape[:-1], tensor.shape[-1] // size)
+    if not np.isfinite(scale).all() or (zeros != zeros.astype(tensor.dtype)).any():
+        raise ValueError(f"tensor {tensor.name!r} has a block with a bad scale or zero point")
+    zeros = np.resize(zeros.astype(tensor.dtype), scale.shape)
+    return replace(tensor, scale=scale, zero_point=zeros, axis=tensor.rank - 1, block_size=size)
+
+
+def _scales(
     table: Any, name: str, kind: str, shape: Shape
 ) -> tuple[Array | None, Array | None, int]:
-    if table is None or "INT" not in kind or kind not in DTYPES:
-        return None, None, 0
-    if table.DetailsType():
-        raise ValueError(f"tensor {name!r} has blockwise or custom quantization")
     scale, zero_point = vector(table, "Scale"), vector(table, "ZeroPoint")
     if not scale.any():
         return None, None, 0

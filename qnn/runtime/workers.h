@@ -1,28 +1,28 @@
-// The life of OpenMP's workers. qnn shares one libgomp with whoever else uses it, so that their
-// workers never compete. If PyTorch loaded it, it may be old, and its wait policy is not qnn's.
+// Who runs a team's work. It is one OpenMP region, whose workers qnn shares with any other user of
+// libgomp. But if PyTorch loaded libgomp first, two things can make a crew stand in:
+// - Its workers spin for milliseconds whenever they wait. That burns cores between calls, and in
+//   one if two threads land on the same core. So qnn never wakes them; but while they spin anyway
+//   it gives them its work, since a crew would have to compete with them.
+// - It may be too old to end its workers before a fork, and the child would wait for them forever.
 #include <omp.h>
+#include <time.h>
+
+#include "crew.h"
 
 #ifndef _WIN32
 #include <dlfcn.h>
 #endif
 
+static bool qnn_workers_spin, qnn_workers_are_lost;
+
 // omp_pause_resource_all of OpenMP 5, or null. Linking to it would make the import fail after
 // PyTorch 2.6 or earlier.
 static int (*qnn_pause)(int kind);
-// libgomp ends its workers for either kind of pause; LLVM's runtime can crash after a hard one.
-enum { QNN_SOFT_PAUSE = 1 };
-static bool qnn_workers_spin;  // for milliseconds after each region
-
-// Each calling thread has workers of its own, and so a record of its own.
-static _Thread_local struct {
-  double end;                // of the last region
-  unsigned calls, earlier;   // regions in this burst, and in the one before
-  bool left_behind_by_fork;  // libgomp still counts on workers that only the parent has
-} qnn_workers;
 
 static void qnn_adopt_openmp(bool workers_spin) {
-  qnn_workers_spin = workers_spin;
-#ifndef _WIN32            // which has no fork, and where libgomp is qnn's alone
+  // Under OMP_PROC_BIND the caller is held to one core, which a crew would inherit.
+  qnn_workers_spin = workers_spin && omp_get_proc_bind() == omp_proc_bind_false;
+#ifndef _WIN32            // which has no fork
   Dl_info in_use, found;  // a process may hold two runtimes, of which only the other can pause
   void *pause = dlsym(RTLD_DEFAULT, "omp_pause_resource_all");
   if (pause && dladdr(pause, &found) && dladdr((void *)omp_get_thread_num, &in_use) &&
@@ -32,36 +32,67 @@ static void qnn_adopt_openmp(bool workers_spin) {
 }
 
 static void qnn_before_fork(void) {
-  if (qnn_pause) qnn_pause(QNN_SOFT_PAUSE);
+  // libgomp ends its workers for either kind of pause; LLVM's runtime can crash after a hard one.
+  const int soft = 1;
+  if (qnn_pause) qnn_pause(soft);
 }
 
-static void qnn_after_fork_in_child(void) { qnn_workers.left_behind_by_fork = !qnn_pause; }
-
-// Whether a pause is likely after the region that starts now. Starting workers anew costs about a
-// fiftieth of their spinning, so in doubt it is: in short bursts, and where the last one ended.
-static bool qnn_expects_pause(void) {
-  const double longest_gap = 1e-3;
-  const unsigned long_burst = 6;
-  if (omp_get_wtime() - qnn_workers.end > longest_gap)
-    qnn_workers.earlier = qnn_workers.calls, qnn_workers.calls = 0;
-  unsigned calls = ++qnn_workers.calls, earlier = qnn_workers.earlier;
-  return calls == earlier || (calls < long_burst && earlier < long_burst);
+static void qnn_after_fork_in_child(void) {
+  qnn_workers_are_lost = !qnn_pause;
+  qnn_forget_crew();
 }
 
-static void qnn_region(int team, qnn_work work, void *job) {
+#ifdef __linux__
+// What a calling thread knows of its own OpenMP workers.
+typedef struct {
+  clockid_t clock;  // the CPU time of one; 0 until a region has told
+  double left;      // when qnn's last region ended
+  double slept;     // how long the caller had been off its core by then
+} qnn_watch;
+
+static double qnn_seconds(clockid_t clock) {
+  struct timespec time;
+  return clock_gettime(clock, &time) ? -1 : time.tv_sec + 1e-9 * time.tv_nsec;
+}
+
+static double qnn_time_asleep(void) {
+  return omp_get_wtime() - qnn_seconds(CLOCK_THREAD_CPUTIME_ID);
+}
+
+static bool qnn_joins_spinning_workers(const qnn_watch *watch) {
+  const double longest_spin = 25e-3, nap = 1e-3;
+  double used = watch->clock ? qnn_seconds(watch->clock) : -1;
+  if (used < 0) return true;  // Only a region tells who they are.
+  if (qnn_seconds(watch->clock) == used) return false;
+  // They may be spinning after qnn's own region. That must not go on across the caller's naps.
+  return omp_get_wtime() - watch->left > longest_spin || qnn_time_asleep() - watch->slept < nap;
+}
+
+static void qnn_run_beside_spinners(int team, qnn_work work, void *job) {
+  static _Thread_local qnn_watch own;
+  qnn_watch *watch = &own;  // by its name, each worker would find its own
+  if (!qnn_joins_spinning_workers(watch)) {
+    qnn_run_crew(team, work, job);
+    return;
+  }
 #pragma omp parallel num_threads(team)
-  work(job, omp_get_thread_num(), omp_get_num_threads());
+  {
+    if (omp_get_thread_num() == 1) pthread_getcpuclockid(pthread_self(), &watch->clock);
+    work(job, omp_get_thread_num(), omp_get_num_threads());
+  }
+  watch->left = omp_get_wtime(), watch->slept = qnn_time_asleep();
 }
+#else
+#define qnn_run_beside_spinners qnn_run_crew
+#endif
 
 static void qnn_run_team(int team, qnn_work work, void *job) {
-  bool dismiss = qnn_workers_spin && qnn_expects_pause();
-  if (!qnn_pause && (dismiss || qnn_workers.left_behind_by_fork)) {
-    // For a nested region libgomp starts new threads, and ends them with it.
-#pragma omp parallel num_threads(1)
-    qnn_region(team, work, job);
+  if (qnn_workers_are_lost) {
+    qnn_run_crew(team, work, job);
+  } else if (qnn_workers_spin) {
+    qnn_run_beside_spinners(team, work, job);
   } else {
-    qnn_region(team, work, job);
-    if (dismiss) qnn_pause(QNN_SOFT_PAUSE);
+#pragma omp parallel num_threads(team)
+    work(job, omp_get_thread_num(), omp_get_num_threads());
   }
-  if (qnn_workers_spin) qnn_workers.end = omp_get_wtime();
 }

@@ -33,13 +33,17 @@ def frequent_switches():
 @pytest.mark.usefixtures("threaded", "frequent_switches")
 @pytest.mark.parametrize("create", [convolution, block])
 def test_threads_share_what_has_never_run(create):
+    check_sharing(create, sizes=(2, 5, 12, 16), calls=500)
+
+
+def check_sharing(create, sizes, calls):
     qnn.set_num_threads(2)
-    inputs = [image(size) for size in (2, 5, 12, 16)]
+    inputs = list(map(image, sizes))
     expected, shared, start = list(map(create(), inputs)), create(), threading.Barrier(4)
 
     def serve(x, y):
         start.wait()
-        return all(np.array_equal(shared(x).values, y.values) for _ in range(500))
+        return all(np.array_equal(shared(x).values, y.values) for _ in range(calls))
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(serve, inputs, expected))
@@ -154,25 +158,29 @@ def test_threadpoolctl_limits_the_default():
     in_fork(child)
 
 
-@pytest.fixture(params=["of today", "without pause"])
-def libgomp_first(request, tmp_path):
-    """Code that loads libgomp as PyTorch does, before qnn can choose its wait policy."""
-    code = "import ctypes; ctypes.CDLL('libgomp.so.1')\n"
-    if request.param == "without pause":  # qnn takes no pause from another library than libgomp
-        (tmp_path / "a.c").write_text("int omp_pause_resource_all(int kind) { return 0; }")
-        subprocess.run(["cc", "-shared", "a.c", "-o", "a.so"], cwd=tmp_path, check=True)
-        code += f"ctypes.CDLL({str(tmp_path / 'a.so')!r}, ctypes.RTLD_GLOBAL)\n"
-    return code + "from tests.support.workers import *\n"
+@linux_only
+@pytest.mark.parametrize(
+    "check",
+    [
+        "assert cpu_share_in_pauses() < 0.05",
+        "check_fork()",
+        "import tests.runtime.test_concurrency as t; t.check_sharing(block, range(60, 64), 50)",
+    ],
+    ids=["idle", "fork", "callers"],
+)
+def test_libgomp_loaded_first_with_its_own_policy(check):
+    load = "import ctypes; ctypes.CDLL('libgomp.so.1')"
+    in_new_python("-c", f"{load}; from tests.support.workers import *; {check}")
 
 
 @linux_only
-def test_no_worker_is_left_to_spin_under_another_policy(libgomp_first):
-    assert in_new_python("-c", libgomp_first + "print(workers_left_idle())") == "0"
-
-
-@linux_only
-def test_fork_under_another_policy(libgomp_first):
-    in_new_python("-c", libgomp_first + "check_fork_in_a_burst()")
+def test_fork_with_a_libgomp_that_cannot_end_its_workers(tmp_path):
+    """qnn uses no pause that is another library's, so one of those hides libgomp's."""
+    (tmp_path / "a.c").write_text("int omp_pause_resource_all(int kind) { return 0; }")
+    subprocess.run(["cc", "-shared", "a.c", "-o", "a.so"], cwd=tmp_path, check=True)
+    code = "from tests.support.workers import *; check_fork()"
+    load = f"import ctypes; ctypes.CDLL({str(tmp_path / 'a.so')!r}, ctypes.RTLD_GLOBAL)"
+    in_new_python("-c", f"{load}; {code}")
 
 
 @linux_only

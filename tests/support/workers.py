@@ -47,22 +47,23 @@ def workers_started(model):
     return len(started)
 
 
-def workers_left_idle():
-    """Count the threads that remain in the pauses between lone calls."""
-    model, x, before = block(threads=2), image(), len(os.listdir("/proc/self/task"))
-    for _ in range(3):
+def cpu_share_in_pauses():
+    """Return the share of a core that the process uses between calls."""
+    model, x, used, pause = block(threads=2), image(), [], 0.03
+    for _ in range(10):
         model(x)
-        time.sleep(0.1)
-    return len(os.listdir("/proc/self/task")) - before
+        before = time.process_time()
+        time.sleep(pause)
+        used.append(time.process_time() - before)
+    return np.median(used) / pause
 
 
-def check_fork_in_a_burst():
-    """Calls that follow each other keep their workers, which a child must not wait for."""
-    model, x = block(threads=2), image()
-    expected = [model(x).values for _ in range(50)]
+def check_fork():
+    model = block(threads=2)
+    assert workers_started(model) == 1
     if not (child := os.fork()):
         signal.alarm(60)
-        os._exit(not np.array_equal([model(x).values for _ in range(50)], expected))
+        os._exit(workers_started(model) != 1)
     assert os.waitpid(child, 0)[1] == 0
 
 
@@ -76,13 +77,13 @@ def check_beside_pytorch():
 
     class Forked(torch.utils.data.Dataset):
         def __getitem__(self, index):
-            return model(image()).values
+            return workers_started(model), model(image()).values
 
     loader = torch.utils.data.DataLoader(
         Forked(), None, sampler=[0], num_workers=1, multiprocessing_context="fork"
     )
-    (found,) = loader
-    assert np.array_equal(found, expected)
+    ((workers, found),) = loader
+    assert workers >= 1 and np.array_equal(found, expected)
     assert np.array_equal(model(image()).values, expected)
     assert torch.ones(1 << 20).sum() == 1 << 20 and torch.get_num_threads() == 2
 

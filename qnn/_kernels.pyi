@@ -1,7 +1,9 @@
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Container, Hashable, Sequence
+from typing import Any, Protocol, TypeVar
 
-from qnn.arrays import Array, DType, Shape
+from qnn.arrays import Array, Shape
+
+_Number = TypeVar("_Number", int, float)
 
 BYTES: int
 WORDS: int
@@ -46,13 +48,13 @@ def after_fork_in_child() -> None: ...
 def layout_keys(values: tuple[object, ...]) -> tuple[bytes, ...] | None: ...
 def describe(inputs: tuple[Any, ...], out: Any) -> tuple[Hashable, tuple[Array, ...]]: ...
 def set_memory_handler(handler: object) -> object: ...
-def call_prepared(
-    operator: OperatorCall, prepared: Any, key: object, arrays: tuple[Array, ...], out: Any
+def call_program(
+    operator: OperatorCall, program: Program, key: object, arrays: tuple[Array, ...], out: Any
 ) -> Any: ...
 def count_setup(
     operator: OperatorCall, state: object, last: object, arrays: tuple[Array, ...], out: Any
 ) -> None: ...
-def wrap_result(tensor_type: type, values: Array, result: Any, out: Any) -> Any: ...
+def wrap_result(tensor_type: type, values: Array, program: Program, out: Any) -> Any: ...
 def any_view_of(owner: Array, arrays: tuple[Array, ...]) -> bool: ...
 def locate(arrays: tuple[Array, ...]) -> bytes: ...
 def centre_weights(values: Array, zero_points: Array) -> Array: ...
@@ -73,20 +75,56 @@ class OperatorCall:
 class ModelCall:
     def __call__(self, *inputs: Any) -> Any: ...
 
+class StandardFloats:
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+def least(a: _Number, b: _Number) -> _Number: ...
+def most(a: _Number, b: _Number) -> _Number: ...
+def derive(function: Callable[..., Any], *arguments: Any) -> Any: ...
+def tape_of(value: object) -> Tape | None: ...
+
+class Derived:
+    @property
+    def example(self) -> Any: ...
+    def sizes(self) -> Shape: ...
+
+class Tape:
+    count: int
+    def __init__(self, arrays: Sequence[Array]) -> None: ...
+    def entry(self, number: float) -> int: ...
+    def layout(self, index: int, free: Container[int]) -> tuple[Shape, Shape]: ...
+    def contents(self, index: int) -> Derived: ...
+
+class Template:
+    def __init__(
+        self,
+        tape: Tape,
+        chains: list[list[Step]],
+        leases: Sequence[tuple[int, ...]],
+        constants: list[Any],
+        operands: Sequence[tuple[int, int]],
+        outputs: list[Any],
+        margin: int,
+        pace: tuple[bool, bool],
+    ) -> None: ...
+    def resolve(self, arrays: tuple[Array, ...], value: Any) -> Any: ...
+    def bind(
+        self,
+        arrays: tuple[Array, ...],
+        arenas: list[Array],
+        allocate: Callable[[int], Array],
+        for_threads: bool,
+    ) -> Program | None: ...
+
 class Program:
+    template: Any
     is_brief: bool
     is_fine_grained: bool
     arena_bytes: int
     scratch_bytes: int
-    def __init__(
-        self,
-        steps: Iterable[Step],
-        outputs: Iterable[tuple[DType, Shape, Shape]],
-        arena_bytes: int,
-        arenas: list[Array],
-        allocate: Callable[[int], Array],
-        constants: object,
-    ) -> None: ...
+    nbytes: int
+    last_used: int
     def allocate_outputs(self) -> tuple[Array, ...]: ...
     def reserve(self) -> None: ...
     def run(
@@ -95,65 +133,17 @@ class Program:
     def __call__(self, inputs: tuple[Array, ...], threads: int = 0) -> tuple[Array, ...]: ...
 
 class Step:
-    follower: Step | None
-    max_team: int
-    checks_signals: bool
-    scratch_bytes: int
-    def bind(self, operands: Iterable[tuple[int, int]]) -> None: ...
+    operand_count: int
+    types: str
+    complaint: str
+    def share_out(self, max_team: float, checks_signals: bool) -> None: ...
 
 class LoopStep(Step):
     def loop_over(self, shape: Shape, operand_strides: Sequence[Shape], unit: int = 1) -> None: ...
 
 class RowStep(LoopStep):
+    def __init__(self, isa: InstructionSet, kernel: str, parameters: Any = None) -> None: ...
     def repeat(self, period: int, tile_length: int, itemsize: int) -> None: ...
-
-class LookupStep(RowStep):
-    def __init__(self, isa: InstructionSet, table: Array) -> None: ...
-
-class ClampStep(RowStep):
-    def __init__(self, isa: InstructionSet, flip: int, low: int = 0, high: int = 255) -> None: ...
-
-class AddStep(RowStep):
-    def __init__(
-        self,
-        isa: InstructionSet,
-        a_multiplier: int,
-        b_multiplier: int,
-        bias: int,
-        shift: int,
-        low: int,
-        high: int,
-    ) -> None: ...
-
-class MultiplyStep(RowStep):
-    def __init__(
-        self,
-        isa: InstructionSet,
-        a_zero_point: int,
-        b_zero_point: int,
-        multiplier: float,
-        limits: Any,
-    ) -> None: ...
-
-class PReLUStep(MultiplyStep):
-    def __init__(
-        self, isa: InstructionSet, zero_point: int, multiplier: float, limits: Any
-    ) -> None: ...
-
-class ScaleAndShiftStep(MultiplyStep):
-    def __init__(self, isa: InstructionSet, zero_point: int, limits: Any) -> None: ...
-
-class RowConversionStep(RowStep):
-    def __init__(self, isa: InstructionSet, quantizes: bool) -> None: ...
-
-class ChannelConversionStep(RowStep):
-    def __init__(self, isa: InstructionSet, quantizes: bool, low: int, high: int) -> None: ...
-
-class QuantizeStep(RowStep):
-    def __init__(self, isa: InstructionSet, scale: float, zero_point: int) -> None: ...
-
-class DequantizeStep(RowStep):
-    def __init__(self, isa: InstructionSet, scale: float, zero_point: int, flip: int) -> None: ...
 
 class CopyStep(LoopStep):
     def __init__(self, isa: InstructionSet, run_bytes: int) -> None: ...
@@ -190,20 +180,26 @@ class PanelStep(Step):
 class ConvolutionStep(PanelStep):
     def set_runs(
         self,
-        run_offsets: Array,
+        run_offsets: Sequence[int],
         run_bytes: int,
         patch_starts: Array | None,
         patch_offsets: Array | None,
         reach: int,
-        block_bytes: int,
     ) -> None: ...
-    def skip_zeros(self, zero_runs: Array, pixel_kinds: Array) -> None: ...
+    def set_blocks(self, rows: int, block_bytes: int) -> None: ...
+    def skip_zeros(self, kinds: int, zero_runs: Array, pixels: int, pixel_kinds: Array) -> None: ...
 
 class WinogradStep(PanelStep):
     def pair(self, words: int, products: Array) -> None: ...
     def set_image(
-        self, input_size: Shape, corner: Shape, output_size: Shape, depth: int, padding: Array
+        self,
+        input_shape: Shape,
+        pixel_strides: Shape,
+        corner: Shape,
+        output_size: Shape,
+        padding: Array,
     ) -> None: ...
+    def set_blocks(self, tiles: int) -> None: ...
 
 class RescaleStep(LoopStep):
     def __init__(
@@ -216,13 +212,19 @@ class DepthwiseStep(LoopStep):
         isa: InstructionSet,
         packed: Any,
         requantization: Any,
-        taps: Array,
+        taps: Sequence[Shape],
         length: int,
         input_period: int,
         padding: int,
     ) -> None: ...
     def set_rows(
-        self, input_rows: int, pitch: int, before: int, dilation: int, band_rows: int
+        self,
+        input_rows: int,
+        pitch: int,
+        output_pitch: int,
+        before: int,
+        dilation: int,
+        band_rows: int,
     ) -> None: ...
 
 class PoolStep(LoopStep):
@@ -236,18 +238,22 @@ class PoolStep(LoopStep):
         column_stride: int,
     ) -> None: ...
     def average(self, input_zero_point: int, ratio: float, limits: Any) -> None: ...
-    def join(self, begin: int, end: int, stride: int) -> None: ...
+    def join(self, begin: int, end: int, stride: int, channels: int) -> None: ...
 
 class InterleaveStep(LoopStep):
     def __init__(self, isa: InstructionSet, length: int, planes: int) -> None: ...
 
 class ResizeStep(LoopStep):
-    def __init__(self, isa: InstructionSet, rows: Array, columns: Array, channels: int) -> None: ...
+    def __init__(
+        self, isa: InstructionSet, rows: Array, columns: Array, width: int, channels: int
+    ) -> None: ...
 
 class NearestStep(ResizeStep): ...
 
 class BilinearStep(ResizeStep):
-    def round_into(self, input_zero_point: int, ratio: float, limits: Any) -> None: ...
+    def round_into(
+        self, input_zero_point: int, ratio: float, limits: Any, row_length: int
+    ) -> None: ...
 
 class ArgMaxStep(LoopStep):
     def __init__(self, isa: InstructionSet, length: int) -> None: ...

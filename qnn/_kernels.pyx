@@ -7,21 +7,28 @@ Nothing here validates its arguments: the Python layers above have done so.
 
 cimport numpy as cnp
 from cpython.bytes cimport PyBytes_FromStringAndSize
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.mem cimport PyMem_Free, PyMem_Malloc, PyMem_Realloc
+from cpython.object cimport Py_EQ, Py_GE, Py_GT, Py_LE, Py_LT, Py_TYPE
 from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint32_t, uintptr_t
-from libc.string cimport memcpy, memset
+from libc.string cimport memcpy, memmove, memset
 
 import numpy as np
+
+from qnn.errors import ModelError
 
 cnp.import_array()
 
 include "kernels/isa/tiles.pxi"
 include "kernels/isa/kernels.pxi"
 include "kernels/isa/isa.pxi"
+include "runtime/tape.pxi"
+include "runtime/float_mode.pxi"
 include "runtime/step.pxi"
+include "runtime/loop.pxi"
 include "runtime/pace.pxi"
 include "runtime/program.pxi"
+include "runtime/template.pxi"
 include "runtime/arrays.pxi"
 include "runtime/calling.pxi"
 include "runtime/allocator.pxi"

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import struct
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from qnn.arrays import Array, DType, Shape, check_shape
 from qnn.kernels.rows.broadcast import emit_broadcast
 from qnn.runtime import native, settings
-from qnn.runtime.cache import PlanCache
+from qnn.runtime.cache import Binder, ProgramCache
+from qnn.runtime.link import Template
 from qnn.runtime.schedule import Schedule
 from qnn.runtime.view import FLOAT32, INT8, INT32, UINT8, View, loop_nest
 
@@ -20,8 +22,7 @@ AFFINE = np.dtype([("scale", FLOAT32), ("zero_point", UINT8), ("flip", UINT8)], 
 CHANNEL = np.dtype([("scale", FLOAT32), ("fraction", FLOAT32), ("whole", INT32)])
 SHORTEST_ROW = 8  # elements that are worth a kernel call of their own
 _BYTE_RANGES = {UINT8: range(256), INT8: range(-128, 128)}
-_programs = PlanCache[native.Program]()
-_arenas: list[Array] = []
+_programs, _binder = ProgramCache[native.Program](1 << 20), Binder([])
 
 
 def check_dtype(dtype: DTypeLike, name: str, allowed: tuple[DType, ...] = (UINT8, INT8)) -> DType:
@@ -167,14 +168,18 @@ def as_float32(x: ArrayLike, name: str) -> Array:
 
 def emit_quantize(schedule: Schedule, x: View, scale: float, zero_point: int, dtype: DType) -> View:
     result = schedule.new(x.shape, dtype, x.order).quantized(scale, zero_point)
-    step = native.QuantizeStep(schedule.isa, scale, result.unsigned_zero_point)
+    step = native.RowStep(
+        schedule.isa, "quantize", struct.pack("f2B0f", scale, result.unsigned_zero_point, 0)
+    )
     return schedule.rows(step, "quantize", result, x)
 
 
 def emit_dequantize(schedule: Schedule, x: View) -> View:
     assert x.scale is not None
     flip = 0 if x.is_unsigned else 128
-    step = native.DequantizeStep(schedule.isa, x.scale, x.unsigned_zero_point, flip)
+    step = native.RowStep(
+        schedule.isa, "dequantize", struct.pack("f2B0f", x.scale, x.unsigned_zero_point, flip)
+    )
     return schedule.rows(step, "dequantize", schedule.new(x.shape, FLOAT32, x.order), x)
 
 
@@ -207,11 +212,13 @@ def _emit_conversion(schedule: Schedule, x: View, table: View, dtype: DType) -> 
     kernel = "quantize" if quantizes else "dequantize"
     if table.dtype == CHANNEL:
         limits = np.iinfo(dtype if quantizes else x.dtype)
-        each = native.ChannelConversionStep(schedule.isa, quantizes, limits.min, limits.max)
+        each = native.RowStep(
+            schedule.isa, f"{kernel}_channels", struct.pack("2i", limits.min, limits.max)
+        )
         return emit_broadcast(schedule, each, kernel, replace(result, flipped=False), x, table)
     x = x if x.is_dense(x.order) else schedule.copy(x, x.order)
     operands = (result, x, table.broadcast_to(x.shape))
-    step = native.RowConversionStep(schedule.isa, quantizes)
+    step = native.RowStep(schedule.isa, kernel)
     step.loop_over(*loop_nest(*operands), unit=256)
     schedule.emit(step, kernel, *operands, cycles=x.size / 2, takes_followers=True)
     return result
@@ -220,16 +227,21 @@ def _emit_conversion(schedule: Schedule, x: View, table: View, dtype: DType) -> 
 def _convert(source: Array, q: QTensor, dtype: DType) -> Array:
     """Quantize or dequantize an array to `dtype`, with the parameters of `q`."""
     inputs = (source, _parameter_table(q, source))
-    key = (native.layout_keys(inputs), inputs[1].itemsize, dtype, settings.active)
+    kind = (inputs[1].itemsize, dtype, settings.active)
+    key = (native.layout_keys(inputs), kind)
+
+    def plan() -> Template:
+        schedule = Schedule(inputs)
+        x, table = (schedule.input(range(array.ndim)) for array in inputs)
+        schedule.output(_emit_conversion(schedule, x, table, dtype))
+        return Template(schedule)
+
     if (program := _programs.get(key)) is None:
         check_shape(source.shape, "the tensor")
-        schedule = Schedule()
-        x, table = map(schedule.input, inputs)
-        schedule.output(_emit_conversion(schedule, x, table, dtype))
-        program = _programs.add(key, schedule.link(_arenas).program)
+        program = _programs.add(key, _binder.bind(inputs, plan, kind, 0))
     (result,) = program(inputs)
     if program.arena_bytes:
-        _arenas.clear()  # it held a copy of a strided input, which may be large
+        _binder.arenas.clear()  # it held a copy of a strided input, which may be large
     return result
 
 

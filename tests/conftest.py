@@ -5,7 +5,7 @@ from hypothesis import HealthCheck
 from hypothesis import settings as trials
 
 import qnn
-from qnn.runtime import memory, schedule, settings
+from qnn.runtime import link, memory, schedule, settings
 from tests.support.processes import SANITIZED
 from tests.support.vnni_emulation import emulate, emulated_isas
 
@@ -39,8 +39,8 @@ def isa(request, monkeypatch):
 @pytest.fixture
 def threaded(monkeypatch):
     """Share even the smallest step among as many threads as the test sets."""
-    monkeypatch.setattr(schedule, "CYCLES_PER_TEAM", 0)
-    monkeypatch.setattr(schedule, "CYCLES_PER_THREAD", 1e-3)
+    monkeypatch.setattr(link, "CYCLES_PER_TEAM", 0)
+    monkeypatch.setattr(link, "CYCLES_PER_THREAD", 1e-3)
     yield
     qnn.set_num_threads(None)
 

@@ -19,10 +19,11 @@ from qnn.graph.lowering import lower
 from qnn.graph.lowering.context import Instruction, Unsupported
 from qnn.operations import MISFITS, SHAPE_READERS, evaluate
 from qnn.runtime import native
-from qnn.runtime.cache import PlanCache
 from qnn.runtime.chunks import ChunkedProgram
+from qnn.runtime.fuse import Task
+from qnn.runtime.link import Template
+from qnn.runtime.memory import aligned_memory
 from qnn.runtime.schedule import Schedule
-from qnn.runtime.tasks import Task
 from qnn.runtime.view import View, dense_strides
 from qnn.tensor import emit_dequantize
 
@@ -45,7 +46,7 @@ class Stage:
     live: tuple[str, ...] = ()
     known: dict[str, Array] = field(default_factory=dict)
     quantization: dict[str, tuple[float | None, int]] = field(default_factory=dict)
-    following: PlanCache["Stage"] | None = None
+    following: dict[object, "Stage"] | None = None
     takes_all_inputs: bool = False
     """Whether the program alone is the model: its inputs, in order, give its outputs."""
 
@@ -58,7 +59,7 @@ class Planner:
         for instruction in self.instructions:
             self.note_fallback(instruction)
         self.refuse_if_strict()
-        self.first = PlanCache[Stage]()
+        self.first: dict[object, Stage] = {}
         self.arenas: list[Array] = []
         self._producers = graph.producers()
         self._dequantized: dict[str, Array] = {}
@@ -97,7 +98,7 @@ class Planner:
         cache, stage = self.first, None
         while True:
             key = native.layout_keys(tuple(values.values()))
-            stage = cache.get(key) or cache.add(key, self._plan(stage, values, threads))
+            stage = cache.get(key) or cache.setdefault(key, self._plan(stage, values, threads))
             results = _run_program(
                 stage, [values[name] for name in stage.imports], threads, observe
             )
@@ -123,21 +124,18 @@ class Planner:
         sizes = {x.shape[0] if x.ndim else 0 for x in arrays.values()}
         batch = sizes.pop() if previous is None and len(sizes) == 1 and not self.fallbacks else 0
         chunked = self._plan_chunks(arrays, batch, for_threads) if batch > 1 else None
-        return (
-            chunked
-            or _StageBuilder(self, previous, arrays, Schedule(for_threads=for_threads)).build()
-        )
+        return chunked or _StageBuilder(self, previous, arrays, for_threads).build()
 
     def _plan_chunks(self, arrays: dict[str, Array], batch: int, for_threads: bool) -> Stage | None:
         """Return a stage that runs a few images at a time, if that helps and changes nothing."""
-        whole = _StageBuilder(self, None, arrays, Schedule(sketch=True))
+        whole = _StageBuilder(self, None, arrays, False)
         sketch = whole.build()
         weight_bytes = sum(value.nbytes for value in self.graph.constants.values())
         size = batching.chunk_size(batch, sketch.program.arena_bytes, weight_bytes)
         if size == batch or not sketch.takes_all_inputs:
             return None
         firsts = {name: x[:size] for name, x in arrays.items()}
-        chunk = _StageBuilder(self, None, firsts, Schedule(for_threads=for_threads))
+        chunk = _StageBuilder(self, None, firsts, for_threads)
         try:
             stage = chunk.build()
         except ModelError:  # the batch size is written into the model
@@ -186,17 +184,17 @@ class _StageBuilder:
     """Walks the instructions with views in place of arrays, folding what follows from shapes."""
 
     def __init__(
-        self, planner: Planner, previous: Stage | None, arrays: dict[str, Array], schedule: Schedule
+        self, planner: Planner, previous: Stage | None, arrays: dict[str, Array], for_threads: bool
     ) -> None:
         self.planner, self.arrays = planner, arrays
         self.position = previous.end if previous else 0
         self.known = dict(previous.known) if previous else {}
         self.quantization = dict(previous.quantization) if previous else {}
-        self.schedule = schedule
+        self.schedule, self.for_threads = Schedule(tuple(arrays.values())), for_threads
         self.views: dict[str, View] = {}
         self.imports: list[str] = []
         self.is_first = previous is None
-        for name in arrays if self.is_first else ():
+        for name in arrays:
             self._view(name)
 
     def _value(self, name: str) -> Array | None:
@@ -207,7 +205,7 @@ class _StageBuilder:
             return self.views[name]
         if name in self.arrays:
             self.imports.append(name)
-            view = self.schedule.input(self.arrays[name])
+            view = self.schedule.input()
             view = view.quantized(*self.quantization.get(name, (None, 0)))
         else:
             value = self._value(name)
@@ -243,6 +241,12 @@ class _StageBuilder:
         results = results if isinstance(results, tuple) else (results,)
         self.views.update(zip(instruction.outputs, results, strict=False))
 
+    def _link(self) -> native.Program:
+        arrays, arenas = self.schedule.arrays, self.planner.arenas
+        program = Template(self.schedule).bind(arrays, arenas, aligned_memory, self.for_threads)
+        assert program is not None
+        return program
+
     def build(self) -> Stage:
         instructions = self.planner.instructions
         while self.position < len(instructions):
@@ -267,9 +271,9 @@ class _StageBuilder:
             if view.scale is not None:
                 view = emit_dequantize(self.schedule, view)
             self.schedule.output(view, dense_strides(view.shape, view.dtype.itemsize))
-        plan = self.schedule.link(self.planner.arenas)
+        program = self._link()
         return Stage(
-            plan.program, plan.tasks, tuple(self.imports), (), takes_all_inputs=self.is_first
+            program, program.template.tasks, tuple(self.imports), (), takes_all_inputs=self.is_first
         )
 
     def _up_to_numpy(self, first: Instruction) -> Stage:
@@ -301,10 +305,10 @@ class _StageBuilder:
             for each in numpy
         ]
         computed = [name for instruction in numpy for name in instruction.outputs]
-        plan = self.schedule.link(planner.arenas)
+        program = self._link()
         return Stage(
-            plan.program,
-            plan.tasks,
+            program,
+            program.template.tasks,
             tuple(self.imports),
             tuple(exports),
             tuple(reals),
@@ -313,5 +317,5 @@ class _StageBuilder:
             tuple(n for n in (*self.arrays, *exports, *computed) if last_use.get(n, -1) >= end),
             self.known,
             self.quantization,
-            PlanCache(),
+            {},
         )

@@ -19,7 +19,7 @@ from qnn.model.inputs import as_input, default_shape
 from qnn.model.names import run_by_name
 from qnn.model.stream import Stream
 from qnn.runtime import native
-from qnn.runtime.cache import PlanCache
+from qnn.runtime.cache import ProgramCache
 from qnn.runtime.chunks import ChunkedProgram
 from qnn.runtime.settings import check_threads
 from qnn.tensor import QTensor
@@ -43,7 +43,7 @@ class Model(native.ModelCall):
         self.graph = simplify(graph)
         self._planner = Planner(self.graph, strict)
         self._wraps = any(info.as_qtensor for info in self.outputs)
-        self._shortcuts = PlanCache[native.Program | ChunkedProgram]()
+        self._shortcuts = ProgramCache[native.Program | ChunkedProgram](8 << 20)
         """Programs that are the whole model, for layouts that passed the checks unchanged."""
 
     @property

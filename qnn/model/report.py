@@ -10,7 +10,7 @@ from qnn.graph.ir import TensorInfo
 from qnn.graph.lowering.context import Instruction
 from qnn.graph.planner import Planner
 from qnn.ops.arguments import check_int
-from qnn.runtime.tasks import Task
+from qnn.runtime.fuse import Task
 from qnn.tables import format_table, printable
 
 

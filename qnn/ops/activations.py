@@ -2,6 +2,7 @@
 
 import abc
 import math
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -36,11 +37,13 @@ def emit_table(schedule: Schedule, table: Array, x: View, result: View) -> View:
     low, high = int(table[0]), int(table[-1])
     if low > high or not np.array_equal(table, BYTES.clip(low, high)):
         return schedule.rows(
-            native.LookupStep(schedule.isa, table[BYTES ^ flip]), "lookup", result, x
+            native.RowStep(schedule.isa, "lookup", table[BYTES ^ flip]), "lookup", result, x
         )
     if (low, high) == (0, 255) and x.dtype == result.dtype:
         return x.quantized(result.scale, result.zero_point)
-    return schedule.rows(native.ClampStep(schedule.isa, flip, low, high), "clamp", result, x)
+    return schedule.rows(
+        native.RowStep(schedule.isa, "clamp", bytes([flip, low, high])), "clamp", result, x
+    )
 
 
 def emit_function(
@@ -235,5 +238,9 @@ class PReLU(Operator):
         ratio, limits = x.scale / result.scale, self.output.range(result)
         slopes = schedule.constant(as_multiplier(self.weight.astype(np.float64, order="C") * ratio))
         multiplier = float(as_multiplier(ratio))
-        step = native.PReLUStep(schedule.isa, x.unsigned_zero_point, multiplier, limits)
+        step = native.RowStep(
+            schedule.isa,
+            "prelu",
+            struct.pack("2Bf3B0f", x.unsigned_zero_point, 0, multiplier, *limits),
+        )
         return emit_broadcast(schedule, step, "prelu", result, schedule.unsigned(x), slopes)

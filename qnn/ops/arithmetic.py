@@ -2,6 +2,7 @@
 
 import abc
 import math
+import struct
 from typing import ClassVar
 
 import numpy as np
@@ -79,7 +80,9 @@ class Add(Binary):
         limits = self.output.range(result)
         bias = (limits.zero_point << shift) + (1 << shift >> 1)
         bias -= first * a.unsigned_zero_point + second * b.unsigned_zero_point
-        return native.AddStep(isa, first, second, bias, shift, limits.low, limits.high)
+        return native.RowStep(
+            isa, "add", struct.pack("3qi2B0q", first, second, bias, shift, *limits[1:])
+        )
 
 
 class Sub(Add):
@@ -97,8 +100,10 @@ class Mul(Binary):
         assert a.scale and b.scale and result.scale
         multiplier = float(as_multiplier(a.scale * b.scale / result.scale))
         zero_points = (a.unsigned_zero_point, b.unsigned_zero_point)
-        return native.MultiplyStep(
-            schedule.isa, *zero_points, multiplier, self.output.range(result)
+        return native.RowStep(
+            schedule.isa,
+            "multiply",
+            struct.pack("2Bf3B0f", *zero_points, multiplier, *self.output.range(result)),
         )
 
 
@@ -111,7 +116,11 @@ def emit_scale_and_shift(
     assert x.scale and result.scale
     pairs = np.stack([gain * x.scale, shift], -1) / result.scale
     constants = schedule.constant(as_multiplier(pairs).copy().view(FLOAT_PAIR)[..., 0])
-    step = native.ScaleAndShiftStep(schedule.isa, x.unsigned_zero_point, output.range(result))
+    step = native.RowStep(
+        schedule.isa,
+        "scale_and_shift",
+        struct.pack("2Bf3B0f", x.unsigned_zero_point, 0, 0, *output.range(result)),
+    )
     return emit_broadcast(
         schedule, step, "scale_and_shift", result, schedule.unsigned(x), constants
     )

@@ -2,13 +2,14 @@
 
 import abc
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from qnn.arrays import Array, check_shape, overlaps_itself
 from qnn.runtime import native
-from qnn.runtime.cache import PlanCache
+from qnn.runtime.cache import Binder, ProgramCache
+from qnn.runtime.link import Template
 from qnn.runtime.schedule import Schedule
 from qnn.runtime.view import FLOAT32, View
 from qnn.tensor import QTensor, as_float32, check_dtype, check_scale, check_zero_point
@@ -30,11 +31,6 @@ class StandIn(abc.ABC):
 
     @abc.abstractmethod
     def record(self, operator: "Operator", inputs: tuple[Any, ...], out: Any) -> Any: ...
-
-
-class _Prepared(NamedTuple):
-    program: native.Program
-    result: View
 
 
 class Operator(native.OperatorCall, abc.ABC):
@@ -60,11 +56,11 @@ class Operator(native.OperatorCall, abc.ABC):
 
     def _reset(self) -> None:
         self.stats = Stats()
-        self._plans = PlanCache[_Prepared]()
-        self._arenas: list[Array] = []
+        self._plans = ProgramCache[native.Program](1 << 20)
+        self._binder = Binder([])
         self._last_call: tuple[object, bytes] = (None, b"")
         self._last_setup: tuple[object, bytes] = (None, b"")
-        self._bound: tuple[_Prepared, tuple[Array, ...], bytes, Any] | None = None
+        self._bound: tuple[native.Program, tuple[Array, ...], bytes, Any] | None = None
 
     def _create(self) -> None:
         """Pack what no input affects."""
@@ -89,7 +85,7 @@ class Operator(native.OperatorCall, abc.ABC):
         if self.takes_floats and any(map(_needs_conversion, inputs)):
             name = f"x of {type(self).__name__}"
             return self(*(as_float32(x, name) for x in inputs), out=out)
-        return native.call_prepared(self, self._plan(key, inputs, out), key, arrays, out)
+        return native.call_program(self, self._plan(key, arrays, inputs, out), key, arrays, out)
 
     def setup(self, *inputs: Any, out: Any = None) -> None:
         """Bind inputs for `run`, planning only if their layout or quantization has changed."""
@@ -97,7 +93,7 @@ class Operator(native.OperatorCall, abc.ABC):
             inputs, out = inputs[:-1], inputs[-1]
         key, arrays = native.describe(inputs, out)
         if self._bound is not None and key == self._last_setup[0]:
-            prepared, previous, places, result = self._bound
+            program, previous, places, result = self._bound
             if out is None:
                 if places.startswith(native.locate(arrays)):  # the output's place comes last
                     self.stats.skipped += 1
@@ -105,43 +101,49 @@ class Operator(native.OperatorCall, abc.ABC):
                 if native.any_view_of(previous[-1], arrays):  # the last result is being fed back
                     result = None
         else:
-            prepared, result = self._plans.get(key) or self._plan(key, inputs, out), None
-            prepared.program.reserve()
+            program, result = self._plans.get(key) or self._plan(key, arrays, inputs, out), None
+            program.reserve()
         if out is None:
-            arrays += prepared.program.allocate_outputs() if result is None else previous[-1:]
+            arrays += program.allocate_outputs() if result is None else previous[-1:]
         state = (key, native.locate(arrays))
         native.count_setup(self, state, self._last_setup, arrays, out)
         if out is not None or result is None:
-            result = native.wrap_result(QTensor, arrays[-1], prepared.result, out)
-        self._last_setup, self._bound = state, (prepared, arrays, state[1], result)
+            result = native.wrap_result(QTensor, arrays[-1], program, out)
+        self._last_setup, self._bound = state, (program, arrays, state[1], result)
 
     def run(self) -> Any:
         """Compute on what the inputs of `setup` hold now, into the same buffer each time."""
         if self._bound is None:
             raise ValueError(f"{type(self).__name__}.run() needs an input x: call setup(x) first")
-        prepared, arrays, places, result = self._bound
+        program, arrays, places, result = self._bound
         if native.locate(arrays) != places:
             self._bound = None
             raise ValueError("x or out was resized or made read-only after setup: call setup again")
-        prepared.program.run(arrays)
+        program.run(arrays)
         return result
 
-    def _plan(self, key: object, inputs: tuple[Any, ...], out: Any) -> _Prepared:
+    def _plan(
+        self, key: object, arrays: tuple[Array, ...], inputs: tuple[Any, ...], out: Any
+    ) -> native.Program:
         if _first_stand_in(*inputs, out) is not None:
             raise TypeError("setup and run cannot be traced: call the operator, as in op(x)")
         self._check_inputs(inputs)
-        schedule = Schedule()
-        views = [
-            schedule.input(x)
-            if self.takes_floats
-            else schedule.input(x.values).quantized(x.scale, int(x.zero_point))
-            for x in inputs
-        ]
-        result = self.emit(schedule, *views)
-        schedule.output(result, None if out is None else _check_out(out, result).strides)
-        # Fused steps work in the output's memory, which `out` may share with a later operand.
-        plan = schedule.link(self._arenas, fusion=out is None or len(inputs) == 1)
-        return self._plans.add(key, _Prepared(plan.program, result))
+        if not isinstance(out, QTensor | np.ndarray | None):
+            raise TypeError(f"out must be a QTensor or an array, got {type(out).__name__}")
+
+        def plan() -> Template:
+            schedule = Schedule(arrays)
+            views = [
+                schedule.input()
+                if self.takes_floats
+                else schedule.input().quantized(x.scale, int(x.zero_point))
+                for x in inputs
+            ]
+            result = self.emit(schedule, *views)
+            schedule.output(result, None if out is None else _check_out(out, result).strides)
+            return Template(schedule, fusion=out is None or len(inputs) == 1)
+
+        return self._plans.add(key, self._binder.bind(arrays, plan, key, 0))
 
     def _check_inputs(self, inputs: tuple[Any, ...]) -> None:
         operator = type(self).__name__
@@ -197,8 +199,6 @@ def _needs_conversion(x: Any) -> bool:
 
 
 def _check_out(out: Any, result: View) -> Array:
-    if not isinstance(out, QTensor | np.ndarray):
-        raise TypeError(f"out must be a QTensor or an array, got {type(out).__name__}")
     values = out.values if isinstance(out, QTensor) else out
     check_dtype(values.dtype, "the dtype of out", (result.dtype,))
     if values.shape != result.shape:

@@ -69,7 +69,7 @@ class Pool(Operator):
             ratio = float(arguments.as_multiplier(x.scale / result.scale))
             step.average(x.unsigned_zero_point, ratio, self.output.range(result))
         if x.strides[-2] == shape[-1] > 0:
-            step.join(*_joinable_columns(tables[1], shape[-1]))
+            step.join(*_joinable_columns(tables[1], shape[-1]), shape[-1])
         grid = (shape[0], len(tables[0]), len(tables[1]))
         step.loop_over(grid, [dense_strides(grid, shape[-1]), (x.strides[0], 0, 0)])
         cycles = np.prod(grid) * (15 + area * shape[-1] / (16 if self.output is None else 8))

@@ -51,11 +51,11 @@ def emit_resize(schedule: Schedule, x: View, positions: Sequence[Array], output:
         result = output.new(schedule, x, shape)
         assert x.scale and result.scale
         ratio = float(arguments.as_multiplier(x.scale / result.scale))
-        step = native.BilinearStep(schedule.isa, rows, columns, shape[-1])
-        step.round_into(x.unsigned_zero_point, ratio, output.range(result))
+        step = native.BilinearStep(schedule.isa, rows, columns, *shape[-2:])
+        step.round_into(x.unsigned_zero_point, ratio, output.range(result), shape[-2] * shape[-1])
     else:
         result = schedule.new_like(x, shape)
-        step = native.NearestStep(schedule.isa, rows, columns, shape[-1])
+        step = native.NearestStep(schedule.isa, rows, columns, *shape[-2:])
     step.loop_over(shape[:2], [result.strides[:2], (x.strides[0], 0)])
     kernel, cycles = "resize_bilinear" if blends else "resize_nearest", result.size / 4
     schedule.emit(step, kernel, result, x, cycles=cycles, takes_followers=blends)

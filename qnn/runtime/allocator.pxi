@@ -3,7 +3,7 @@
 cimport cython
 from cpython.object cimport PyObject
 from libc.stdlib cimport calloc, free, malloc
-from libc.string cimport memmove, strcpy
+from libc.string cimport strcpy
 
 cdef extern from "<pthread.h>" nogil:
     ctypedef struct pthread_mutex_t:

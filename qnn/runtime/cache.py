@@ -1,17 +1,68 @@
-"""A small cache of plans that any number of threads may use without a lock."""
+"""The programs of one owner, which any number of threads may use without a lock."""
 
-from collections.abc import Hashable
-from typing import TypeVar
+from collections.abc import Callable, Hashable
+from typing import Protocol, TypeVar
 
-T = TypeVar("T")
-CAPACITY = 8
+from qnn.arrays import Array
+from qnn.runtime import native
+from qnn.runtime.link import Template
+from qnn.runtime.memory import aligned_memory
+
+MOST_TEMPLATES = 16  # a new shape tries each in turn
 
 
-class PlanCache(dict[Hashable, T]):
-    """Reads are plain dictionary lookups. When it is full, the oldest entry makes room."""
+class Cached(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def last_used(self) -> int: ...
 
-    def add(self, key: Hashable, plan: T) -> T:
-        for oldest in list(self)[: 1 - CAPACITY]:
-            self.pop(oldest, None)
-        self[key] = plan
-        return plan
+
+T = TypeVar("T", bound=Cached)
+
+
+class ProgramCache(dict[Hashable, T]):
+    """Reads are plain dictionary lookups. Beyond `limit` bytes, the least recently run go."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self._bytes = limit, 0
+
+    def add(self, key: Hashable, program: T) -> T:
+        self._bytes += program.nbytes
+        if self._bytes > self.limit:
+            self._bytes = program.nbytes
+            for old_key, old in sorted(self.copy().items(), key=lambda item: -item[1].last_used):
+                # Some room is left, so that the next shapes need not sort again.
+                if self._bytes + old.nbytes <= self.limit * 3 // 4:
+                    self._bytes += old.nbytes
+                else:
+                    self.pop(old_key, None)
+        self[key] = program
+        return program
+
+
+class Binder:
+    """Makes a Program for each new shape: from a template if one fits, and else by planning."""
+
+    def __init__(self, arenas: list[Array]) -> None:
+        self.arenas = arenas
+        """Idle work buffers, which the programs of one owner share."""
+        self.templates: list[tuple[Hashable, Template]] = []
+
+    def bind(
+        self, arrays: tuple[Array, ...], plan: Callable[[], Template], kind: Hashable, threads: int
+    ) -> native.Program:
+        """`kind` is whatever `plan` depends on besides the arrays."""
+        options = (self.arenas, aligned_memory, (threads or native.get_threads()) > 1)
+        for entry in self.templates:
+            if entry[0] == kind and (program := entry[1].bind(arrays, *options)):
+                break
+        else:
+            with native.StandardFloats():
+                entry = (kind, plan())
+            program = entry[1].bind(arrays, *options)
+            assert program is not None
+            program.nbytes += entry[1].nbytes
+        others = (each for each in self.templates if each is not entry)
+        self.templates = [entry, *others][:MOST_TEMPLATES]
+        return program

@@ -28,22 +28,21 @@ cdef class OperatorCall:
 
     def __call__(self, *inputs, out=None):
         key, arrays = describe(inputs, out)
-        prepared = (<dict>self._plans).get(key)
-        if prepared is None:
+        program = (<dict>self._plans).get(key)
+        if program is None:
             return self._first_call(inputs, out, key, arrays)
-        return call_prepared(self, prepared, key, arrays, out)
+        return call_program(self, program, key, arrays, out)
 
 
-cpdef call_prepared(operator, prepared, key, tuple arrays, out):
+cpdef call_program(operator, Program program, key, tuple arrays, out):
     """Finish `operator(x, out=out)` with the plan for `key`."""
-    cdef Program program = prepared.program
     if out is None:
         arrays += program.allocate_outputs()
     cdef tuple state = (key, locate(arrays))
     count_setup(operator, state, operator._last_call, arrays, out)
     operator._last_call = state
     program.run(arrays)
-    return wrap_result(operator._tensor_type, arrays[len(arrays) - 1], prepared.result, out)
+    return wrap_result(operator._tensor_type, arrays[len(arrays) - 1], program, out)
 
 
 cpdef count_setup(operator, tuple state, tuple last, tuple arrays, out):
@@ -59,10 +58,11 @@ cpdef count_setup(operator, tuple state, tuple last, tuple arrays, out):
         operator.stats.planned += 1
 
 
-cpdef wrap_result(tensor_type, values, result, out):
-    """Return `values` as a `tensor_type` with the quantization of `result`, if that has any."""
+cpdef wrap_result(tensor_type, values, Program program, out):
+    """Return `values` as a `tensor_type` with the quantization of the program's result, if any."""
     if out is not None and isinstance(out, tensor_type):
         return out
+    result = program.template.results[0]
     scale = result.scale
     if scale is None:
         return values

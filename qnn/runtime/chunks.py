@@ -14,6 +14,14 @@ class ChunkedProgram:
         self.arena_bytes: int = program.arena_bytes
         self._layouts = [((batch, *y.shape[1:]), y.dtype) for y in program.allocate_outputs()]
 
+    @property
+    def nbytes(self) -> int:
+        return self.program.nbytes
+
+    @property
+    def last_used(self) -> int:
+        return self.program.last_used
+
     def allocate_outputs(self) -> tuple[Array, ...]:
         return tuple(np.empty(*layout) for layout in self._layouts)
 

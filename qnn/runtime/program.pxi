@@ -14,6 +14,10 @@ HAS_OPENMP = bool(QNN_HAS_OPENMP)
 CONSTANT_SLOT, ARENA_SLOT, FIRST_ARRAY_SLOT = 0, 1, 2
 
 cdef int chosen_threads = 0, default_threads = 1
+cdef int64_t runs_begun = 0
+
+cdef enum:
+    OBJECT_BYTES = 256  # about what Python adds to a program for each of its small objects
 
 
 def set_threads(int chosen, int default):
@@ -48,13 +52,15 @@ cdef struct Job:
     uint8_t* scratch
     ptrdiff_t scratch_bytes
     double* times
+    void* failed
     qnn_barrier barrier
 
 
 cdef void work(void* argument, int thread, int team) noexcept nogil:
     cdef Job* job = <Job*>argument
     cdef Context context = Context(
-        job.bases, job.scratch + thread * job.scratch_bytes, job.booths, thread, 1, 0)
+        job.bases, job.scratch + thread * job.scratch_bytes, job.booths, thread, 1, 0, &job.failed)
+    cdef size_t float_mode = swap_float_mode(QNN_STANDARD_FLOATS)
     cdef ptrdiff_t index
     cdef long arrivals = 0
     cdef int previous_team
@@ -68,12 +74,13 @@ cdef void work(void* argument, int thread, int team) noexcept nogil:
             job.times[index] = now()
         if thread < context.team:
             (<Step>job.steps[index]).run(&context)
+    swap_float_mode(float_mode)
 
 
 cdef int work_through(Job* job, ptrdiff_t count, int team) except -1:
     """Run all steps. A long job leaves its region now and then, for Python's signal handlers."""
     cdef int thread
-    job.stretch = Span(0, 0)
+    job.stretch, job.failed = Span(0, 0), NULL
     while job.stretch.end < count:
         if job.stretch.end:
             PyErr_CheckSignals()
@@ -88,6 +95,8 @@ cdef int work_through(Job* job, ptrdiff_t count, int team) except -1:
                 work(job, 0, 1)
             else:
                 qnn_run_team(team, work, job)
+    if job.failed:
+        raise ModelError((<Step>job.failed).complaint)
     if job.times:
         job.times[count] = now()
     return 0
@@ -118,34 +127,34 @@ cdef class Program:
     `allocate(size)` makes another, aligned to a cache line.
     """
 
-    cdef tuple steps, layouts
-    cdef void** pointers
-    cdef list arenas
-    cdef object allocate, constants
+    cdef readonly object template  # owns all that the steps point to, but for what is `derived`
+    cdef tuple layouts
+    cdef void** steps
+    cdef ptrdiff_t count
+    cdef list arenas, derived
+    cdef object allocate
     cdef int max_team
     cdef public bint is_brief  # not worth waking a worker for
     cdef public bint is_fine_grained  # its barriers may cost more than its team saves
     cdef Pace pace
     cdef readonly ptrdiff_t arena_bytes, scratch_bytes
+    cdef public ptrdiff_t nbytes
+    cdef readonly int64_t last_used
 
-    def __init__(self, steps, outputs, ptrdiff_t arena_bytes, list arenas, allocate, constants):
-        cdef Step step
-        cdef ptrdiff_t index
-        self.steps, self.arenas, self.constants = tuple(steps), arenas, constants
-        self.allocate = allocate
+    def __init__(self, template, outputs, list arenas, allocate):
+        self.template, self.arenas, self.allocate = template, arenas, allocate
         self.layouts = tuple([OutputLayout(*output) for output in outputs])
-        self.pointers = <void**>PyMem_Malloc(len(self.steps) * sizeof(void*))
-        if not self.pointers:
-            raise MemoryError
-        self.max_team = 1
-        for index, step in enumerate(self.steps):
-            self.pointers[index] = <void*>step
-            self.max_team = max(self.max_team, step.max_team)
-            self.scratch_bytes = max(self.scratch_bytes, round_up(step.scratch_bytes, CACHE_LINE))
-        self.arena_bytes = round_up(arena_bytes, CACHE_LINE)
+        self.max_team, self.nbytes = 1, OBJECT_BYTES * (3 + len(outputs))
 
     def __dealloc__(self):
-        PyMem_Free(self.pointers)
+        PyMem_Free(self.steps)
+
+    cdef void reserve_steps(self, ptrdiff_t count, ptrdiff_t size) except *:
+        """Allocate pointers to `count` steps, and `size` bytes after them."""
+        self.steps, self.count = <void**>PyMem_Malloc(count * sizeof(void*) + size), count
+        self.nbytes += size
+        if not self.steps:
+            raise MemoryError
 
     cpdef tuple allocate_outputs(self):
         return tuple([(<OutputLayout>layout).allocate() for layout in self.layouts])
@@ -173,6 +182,8 @@ cdef class Program:
 
         `times` receives the moment at which each step began, and then the end.
         """
+        global runs_begun
+        runs_begun = self.last_used = runs_begun + 1
         cdef int team = self.team(threads)
         cdef ptrdiff_t index
         cdef Job job
@@ -188,12 +199,12 @@ cdef class Program:
         job.bases[1] = <uint8_t*>cnp.PyArray_DATA(arena)
         for index in range(len(arrays)):
             job.bases[2 + index] = <uint8_t*>cnp.PyArray_DATA(<cnp.ndarray>arrays[index])
-        job.steps = self.pointers
+        job.steps = self.steps
         job.scratch, job.scratch_bytes = job.bases[1] + self.arena_bytes, self.scratch_bytes
         job.booths = <Booth*>(job.scratch + team * self.scratch_bytes)
         job.times = NULL if times is None else <double*>cnp.PyArray_DATA(times)
         try:
-            work_through(&job, len(self.steps), team)
+            work_through(&job, self.count, team)
         finally:
             PyMem_Free(job.bases)
             self.arenas.append(arena)

@@ -1,61 +1,57 @@
-"""Schedule: collects the steps of an operator or a model, and links them into a Program."""
+"""Schedule: collects the steps of an operator or a model, with the views that they work on."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any
 
 from qnn.arrays import MAX_ELEMENTS, Array, DType, Shape
 from qnn.runtime import native, settings
-from qnn.runtime.memory import aligned_memory
-from qnn.runtime.tasks import Task, fuse, place
-from qnn.runtime.view import INT8, Buffer, View, dense_strides, loop_nest, view_of
+from qnn.runtime.fuse import Task
+from qnn.runtime.sizes import Derived, derive_sizes, most
+from qnn.runtime.view import INT8, Buffer, View, dense_strides, loop_nest
 
-# A barrier, and fetching what another core wrote, cost a thread about half of this.
-CYCLES_PER_THREAD = 4_000
-SHARES_PER_PROGRAM = 8  # of that size, to pay for opening a parallel region
-# Waking a sleeping worker can take 100 microseconds. Below this, runtime/pace.pxi decides.
-CYCLES_PER_TEAM = 1_000_000
-# Ctrl-C waits about a third of a second. Each check may wait 5 ms for a busy thread's GIL.
-CYCLES_BETWEEN_SIGNALS = 1e9
 BYTES_PER_CYCLE = 8  # what one core moves beyond its L2 cache
 ROW_BYTES_PER_CYCLE = 16  # what a typical element-wise kernel reads and writes
 # Below this many contiguous bytes, a call for each row costs more than a copy that joins them.
 SHORT_ROW = 16
 
 
-class Plan(NamedTuple):
-    program: native.Program
-    tasks: list[Task]
-
-
 class Schedule:
-    def __init__(self, *, sketch: bool = False, for_threads: bool = False) -> None:
-        self.isa = settings.active
-        self.sketch = sketch
-        """Whether only shapes and sizes are wanted, so that no weights should be packed."""
-        self.for_threads = for_threads
-        """Whether a team is expected to run the program, which pays for a larger arena."""
+    def __init__(self, arrays: tuple[Array, ...]) -> None:
+        """`arrays` are the program's inputs, and perhaps the arrays that will be its outputs."""
+        self.isa, self.arrays, self.tape = settings.active, arrays, native.Tape(arrays)
         self.name = ""
         """Labels the tasks that are emitted next."""
-        self._tasks: list[Task] = []
-        self._constants: list[Array] = []
-        self._outputs: list[View] = []
+        self.tasks: list[Task] = []
+        self.results: list[View] = []
         self._next_slot = native.FIRST_ARRAY_SLOT
 
     def _take_slot(self) -> int:
         self._next_slot += 1
         return self._next_slot - 1
 
-    def input(self, array: Array) -> View:
-        """Declare the program's next input. All inputs come before the first output."""
-        return view_of(array, self._take_slot())
+    def input(self, free: Container[int] = ()) -> View:
+        """Declare the next of the arrays an input, whose sizes may change on the `free` axes.
 
-    def constant(self, array: Array) -> View:
-        self._constants.append(array)
-        return view_of(array, native.CONSTANT_SLOT, array.ctypes.data)
+        All inputs come before the first output.
+        """
+        index = self._next_slot - native.FIRST_ARRAY_SLOT
+        (shape, strides), dtype = self.tape.layout(index, free), self.arrays[index].dtype
+        buffer = Buffer(math.prod(shape) * dtype.itemsize, self._take_slot())
+        return View(buffer, shape, strides, dtype)
+
+    def constant(self, array: Any) -> View:
+        """Return a view of an array, or of one that is derived from sizes."""
+        example = array.example if isinstance(array, Derived) else array
+        layout = derive_sizes(lambda each: each.shape + each.strides, array)
+        shape, strides = layout[: example.ndim], layout[example.ndim :]
+        # As for inputs: a Size that is always 1 would only cost guards.
+        shape = tuple(
+            n if known > 1 else int(n) for n, known in zip(shape, example.shape, strict=True)
+        )
+        buffer = Buffer(math.prod(shape) * example.itemsize, native.CONSTANT_SLOT, array)
+        return View(buffer, shape, strides, example.dtype)
 
     def new(self, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> View:
         """Return a view of fresh arena memory. Steps write int8 in its unsigned form."""
@@ -76,24 +72,29 @@ class Schedule:
         kernel: str,
         output: View,
         *inputs: View,
+        more_outputs: tuple[View, ...] = (),
         cycles: float | None = None,
         multiply_adds: int = 0,
         takes_followers: bool = False,
     ) -> None:
         """Append a step. One that `takes_followers` reports each finished range of its output."""
-        if output.size:
-            if cycles is None:
-                cycles = sum(view.size * view.dtype.itemsize for view in (output, *inputs))
-                cycles /= ROW_BYTES_PER_CYCLE
-            details = (cycles, multiply_adds, takes_followers and output.dtype.itemsize == 1)
-            self._tasks.append(Task(step, kernel, self.name, output, inputs, *details))
+        outputs, operands = (output, *more_outputs), (output, *more_outputs, *inputs)
+        for code, view in zip(step.types, operands, strict=False):
+            assert code in (".", view.dtype.char.replace("b", "B").replace("l", "q")), kernel
+        if not any(view.size for view in outputs):
+            return
+        if cycles is None:
+            cycles = sum(view.size * view.dtype.itemsize for view in operands) / ROW_BYTES_PER_CYCLE
+        step.operand_count = len(operands)
+        step.complaint = f"node {self.name!r} cannot run: {step.complaint}"
+        details = (cycles, multiply_adds, takes_followers and output.dtype.itemsize == 1)
+        self.tasks.append(Task(step, kernel, self.name, outputs, inputs, *details))
 
     def mark(self) -> int:
-        return len(self._tasks)
+        return len(self.tasks)
 
     def undo(self, mark: int) -> None:
-        """Forget the steps emitted since `mark()`."""
-        del self._tasks[mark:]
+        del self.tasks[mark:]
 
     def rows(self, step: native.RowStep, kernel: str, output: View, *inputs: View) -> View:
         """Append an element-wise step. Its inputs broadcast to `output`, which is returned."""
@@ -111,7 +112,9 @@ class Schedule:
     def copy_into(self, target: View, source: View) -> None:
         """Copy between views of equal shape and dtype; flipping needs a target with rows."""
         if target.flipped != source.flipped:
-            self.rows(native.ClampStep(self.isa, 128), "flip", target, source)
+            self.rows(
+                native.RowStep(self.isa, "clamp", bytes([128, 0, 255])), "flip", target, source
+            )
             return
         shape, strides = loop_nest(target, source)
         itemsize = source.dtype.itemsize
@@ -153,7 +156,7 @@ class Schedule:
         """Return `x` in memory where reading `slack` bytes beyond either end is harmless."""
         if slack and x.buffer.slot is not None:
             x = self.copy(x)
-        x.buffer.slack = max(x.buffer.slack, slack)
+        x.buffer.slack = most(x.buffer.slack, slack)
         return x
 
     def reshape(self, x: View, shape: Shape) -> View:
@@ -190,6 +193,7 @@ class Schedule:
         if strides is None:
             strides = dense_strides(x.shape, x.dtype.itemsize, x.order)
         target = View(Buffer(x.size * x.dtype.itemsize), x.shape, strides, x.dtype)
+        self.results.append(replace(target, scale=x.scale, zero_point=x.zero_point))
         if x.flipped:
             order = target.order if target.fills_buffer else x.order
             plain = replace(self.new_like(x, x.shape, order), flipped=False)
@@ -201,29 +205,3 @@ class Schedule:
         else:
             target.buffer.slot = self._take_slot()
             self.copy_into(target, x)
-        self._outputs.append(target)
-
-    def link(self, arenas: list[Array], *, fusion: bool = True) -> Plan:
-        tasks = fuse(self._tasks) if fusion else self._tasks
-        total = sum(task.cycles for task in self._tasks)
-        threaded = total >= SHARES_PER_PROGRAM * CYCLES_PER_THREAD
-        arena_bytes = place(tasks, self.for_threads and total >= CYCLES_PER_TEAM)
-        unchecked = 0.0
-        for task in tasks:
-            cycles = sum(link.cycles for link in task.chain)
-            if threaded:
-                shares = cycles / CYCLES_PER_THREAD
-                task.step.max_team = int(np.clip(shares, 1, settings.MAX_THREADS))
-            task.step.checks_signals = unchecked > CYCLES_BETWEEN_SIGNALS
-            unchecked = cycles if task.step.checks_signals else unchecked + cycles
-            for link in task.chain:
-                places = [(v.buffer.slot or 0, v.buffer.offset + v.offset) for v in link.operands]
-                link.step.bind(places)
-        outputs = [(view.dtype, view.shape, view.strides) for view in self._outputs]
-        steps = [task.step for task in tasks]
-        program = native.Program(
-            steps, outputs, arena_bytes, arenas, aligned_memory, self._constants
-        )
-        program.is_brief = total < CYCLES_PER_TEAM
-        program.is_fine_grained = total < len(tasks) * SHARES_PER_PROGRAM * CYCLES_PER_THREAD
-        return Plan(program, tasks)

@@ -21,8 +21,6 @@ cdef extern from "runtime/team.h" nogil:
     int omp_get_max_threads()
 
 cdef enum:
-    MAX_OPERANDS = 4
-    MAX_RANK = 12
     CACHE_LINE = 64
 
 # Steps take turns with the two counters, so that a thread can reset one while the other is in use.
@@ -34,6 +32,17 @@ cdef struct Context:
     uint8_t* scratch  # this thread's own
     Booth* booths  # by thread
     int thread, team, turn
+    void** failed  # receives a step that has met data on which it cannot work
+
+cdef struct Operand:
+    ptrdiff_t slot, offset
+
+cdef enum:
+    WHOLE, REAL, ADDRESS
+
+# A field that differs from one shape to the next, and where a replay leaves its value.
+cdef struct Patch:
+    int offset, kind, source
 
 cdef struct Span:
     ptrdiff_t begin, end
@@ -58,26 +67,73 @@ cdef inline Span share(ptrdiff_t total, ptrdiff_t unit, int part, int parts) noe
 
 
 cdef class Step:
-    """Work that a team shares out. Operand 0 is the output; each is a slot and an offset."""
+    """Work that a team shares out. Its operands are its outputs and then its inputs.
+
+    What runs is a copy of the step's bytes that Template.bind makes for a shape. So fields that
+    depend on sizes are written through `set`, and a run changes none.
+    """
 
     cdef const qnn_kernels* kernels
-    cdef ptrdiff_t slots[MAX_OPERANDS]
-    cdef ptrdiff_t offsets[MAX_OPERANDS]
+    cdef const Operand* operands
+    cdef void* follower
     cdef list kept
-    cdef public Step follower
-    cdef public int max_team
-    cdef public bint checks_signals  # whether Python may handle Ctrl-C before this step
-    cdef readonly ptrdiff_t scratch_bytes
+    cdef bytearray patches
+    cdef public int operand_count
+    cdef public str types  # NumPy's code for the type of each of the first operands; "." for any
+    cdef public str complaint  # what it means if the step fails
+    cdef ptrdiff_t max_team, checks_signals, scratch_bytes
 
     def __cinit__(self, InstructionSet isa, *args, **kwargs):
         self.kernels = &isa.table
-        self.kept = [isa]
-        self.max_team = 1
+        self.kept, self.patches, self.types, self.complaint = [isa], bytearray(), "", ""
 
-    def bind(self, operands):
-        cdef int index
-        for index, (slot, offset) in enumerate(operands):
-            self.slots[index], self.offsets[index] = slot, offset
+    def share_out(self, max_team, checks_signals):
+        """`checks_signals` says whether Python may handle Ctrl-C before this step."""
+        self.set(&self.max_team, max_team)
+        self.set(&self.checks_signals, checks_signals)
+
+    cdef void patch(self, void* field, int kind, int source) except *:
+        cdef Patch patch = Patch(<char*>field - <char*><void*>self, kind, source)
+        self.patches += (<char*>&patch)[:sizeof(Patch)]
+
+    cdef void set(self, ptrdiff_t* field, size) except *:
+        if isinstance(size, Size):
+            self.patch(field, WHOLE, (<Size>size).index)
+        else:
+            field[0] = int(size)
+
+    cdef void set_real(self, double* field, size) except *:
+        if isinstance(size, Size):
+            self.patch(field, REAL, (<Size>size).index)
+        else:
+            field[0] = size
+
+    cdef void table(self, const void* field, array, dtype) except *:
+        """Point the pointer at `field` to an array, which may be derived or hold Sizes."""
+        if tape_of(array) is None:
+            (<void**>field)[0] = self.keep(array, dtype)
+        else:
+            array = derive(np.ascontiguousarray, array, dtype)
+            self.patch(<void*>field, ADDRESS, (<Derived>array).index)
+
+    cdef void need_scratch(self, size) except *:
+        """Ask for this many bytes for each thread. Call it at most once."""
+        self.set(&self.scratch_bytes, size)
+
+    cdef ptrdiff_t footprint(self) noexcept:
+        return round_up(Py_TYPE(self).tp_basicsize, 16)
+
+    cdef void copy_to(self, char* copy, const double* values, list objects) except *:
+        cdef const Patch* patches = <Patch*><char*>self.patches
+        cdef Patch patch
+        memcpy(copy, <void*>self, Py_TYPE(self).tp_basicsize)
+        for patch in patches[:len(self.patches) // sizeof(Patch)]:
+            if patch.kind == WHOLE:
+                (<ptrdiff_t*>(copy + patch.offset))[0] = <ptrdiff_t>values[patch.source]
+            elif patch.kind == REAL:
+                (<double*>(copy + patch.offset))[0] = values[patch.source]
+            else:
+                (<void**>(copy + patch.offset))[0] = cnp.PyArray_DATA(objects[patch.source])
 
     cdef void* keep(self, array, dtype) except? NULL:
         """Return the data of a constant array, which then lives as long as the step."""
@@ -95,10 +151,18 @@ cdef class Step:
         )
 
     cdef inline uint8_t* operand(self, const Context* context, int index) noexcept nogil:
-        return <uint8_t*>(<uintptr_t>context.bases[self.slots[index]] + self.offsets[index])
+        cdef Operand operand = self.operands[index]
+        return <uint8_t*>(<uintptr_t>context.bases[operand.slot] + operand.offset)
+
+    cdef inline void fail(self, const Context* context) noexcept nogil:
+        """Make the program raise `complaint`. The steps after this one still run."""
+        context.failed[0] = <void*>self
 
     cdef void run(self, const Context* context) noexcept nogil:
-        pass
+        """Do this thread's share."""
+
+    cdef void run_span(self, const Context* context, Span rows) noexcept nogil:
+        """Compute some rows alone: the points of the step's nest of loops."""
 
     cdef void run_range(self, const Context* context, ptrdiff_t start,
                         ptrdiff_t count) noexcept nogil:
@@ -107,14 +171,14 @@ cdef class Step:
     cdef inline void finish(self, const Context* context, ptrdiff_t start,
                             ptrdiff_t count) noexcept nogil:
         """Hand finished bytes of the output to the fused steps while they are still in cache."""
-        if self.follower is not None:
-            self.follower.run_range(context, start, count)
+        if self.follower:
+            (<Step>self.follower).run_range(context, start, count)
 
     cdef void finish_pixels(self, const Context* context, ptrdiff_t start, ptrdiff_t pixels,
                             ptrdiff_t channels, Span done) noexcept nogil:
         """The same for the channels `done` of consecutive pixels."""
         cdef ptrdiff_t pixel
-        if self.follower is None:
+        if not self.follower:
             return
         if done.end - done.begin == channels:
             self.finish(context, start, pixels * channels)
@@ -133,84 +197,3 @@ cdef inline qnn_requantization from_channel(qnn_requantization all,
     if all.multiplier:
         all.multiplier += channel
     return all
-
-
-cdef struct Loop:
-    int rank
-    ptrdiff_t shape[MAX_RANK]
-    ptrdiff_t strides[MAX_RANK][MAX_OPERANDS]
-
-cdef struct Position:
-    ptrdiff_t index[MAX_RANK]
-    ptrdiff_t offsets[MAX_OPERANDS]
-
-
-cdef ptrdiff_t set_loop(Loop* loop, shape, operand_strides) except -1:
-    """Fill a nest of loops, outermost first, and return its number of points."""
-    cdef int axis, operand
-    cdef ptrdiff_t points = 1
-    loop.rank = len(shape)
-    for axis in range(loop.rank):
-        loop.shape[axis] = shape[axis]
-        points *= loop.shape[axis]
-        for operand in range(len(operand_strides)):
-            loop.strides[axis][operand] = operand_strides[operand][axis]
-    return points
-
-
-cdef inline ptrdiff_t seek(const Loop* loop, Position* at, ptrdiff_t point) noexcept nogil:
-    """Go to a point of the nest, and return how many remain in its innermost loop."""
-    cdef int axis, operand
-    memset(at.offsets, 0, sizeof(at.offsets))
-    for axis in range(loop.rank - 1, -1, -1):
-        if point < loop.shape[axis]:  # spares a division, which costs as much as a short row
-            at.index[axis], point = point, 0
-        else:
-            at.index[axis], point = point % loop.shape[axis], point // loop.shape[axis]
-        for operand in range(MAX_OPERANDS):
-            at.offsets[operand] += at.index[axis] * loop.strides[axis][operand]
-    return loop.shape[loop.rank - 1] - at.index[loop.rank - 1]
-
-
-cdef inline ptrdiff_t advance(const Loop* loop, Position* at, ptrdiff_t count) noexcept nogil:
-    """Move on by at most what remains in the innermost loop, and return what remains then."""
-    cdef int axis, operand
-    for axis in range(loop.rank - 1, -1, -1):
-        if at.index[axis] + count == loop.shape[axis]:
-            count = -at.index[axis]
-        at.index[axis] += count
-        for operand in range(MAX_OPERANDS):
-            at.offsets[operand] += count * loop.strides[axis][operand]
-        if at.index[axis]:
-            break
-        count = 1
-    return loop.shape[loop.rank - 1] - at.index[loop.rank - 1]
-
-
-cdef class LoopStep(Step):
-    """A step over a nest of loops, of which a subclass runs stretches of the innermost."""
-
-    cdef Loop loop
-    cdef ptrdiff_t points, unit
-
-    def loop_over(self, shape, operand_strides, unit=1):
-        """Set the nest. Threads divide its points at multiples of `unit`."""
-        self.points, self.unit = set_loop(&self.loop, shape, operand_strides), unit
-
-    cdef void run(self, const Context* context) noexcept nogil:
-        cdef Span mine = share(self.points, self.unit, context.thread, context.team)
-        cdef Position at
-        cdef ptrdiff_t count = seek(&self.loop, &at, mine.begin)
-        while mine.begin < mine.end:
-            count = min(count, mine.end - mine.begin)
-            self.run_stretch(context, &at, count)
-            mine.begin += count
-            count = advance(&self.loop, &at, count)
-
-    cdef void run_stretch(self, const Context* context, const Position* at,
-                          ptrdiff_t count) noexcept nogil:
-        pass
-
-    cdef inline uint8_t* operand_at(self, const Context* context, const Position* at,
-                                    int index) noexcept nogil:
-        return self.operand(context, index) + at.offsets[index]

@@ -1,14 +1,17 @@
 """View: what planning knows of a tensor. It has a layout and a quantization, but no address."""
 
+import functools
 import itertools
 import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from qnn.arrays import Array, DType, Shape
+from qnn.arrays import DType, Shape
+from qnn.runtime.sizes import clamp, is_free, most
 
 UINT8, INT8 = np.dtype(np.uint8), np.dtype(np.int8)
 INT32, FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
@@ -20,7 +23,8 @@ class Buffer:
 
     size: int
     slot: int | None = None
-    offset: int = 0
+    constant: Any = None
+    """The array, perhaps derived, of a buffer in the constants' slot."""
     slack: int = 0
     """Bytes beyond either end that a kernel reads and ignores. Only the arena has any to offer."""
 
@@ -29,8 +33,25 @@ def dense_strides(shape: Shape, itemsize: int, order: Sequence[int] | None = Non
     """Return gapless strides, with the axes in `order` from outermost to innermost."""
     strides, stride = [0] * len(shape), itemsize
     for axis in reversed(range(len(shape)) if order is None else order):
-        strides[axis], stride = stride, stride * max(shape[axis], 1)
+        strides[axis], stride = stride, stride * (shape[axis] or 1)
     return tuple(strides)
+
+
+def slice_bounds(cut: slice, size: int) -> tuple[int, int, int]:
+    """Return the first index that a slice takes, how many it takes, and the step between them."""
+    if not is_free((size, cut.start, cut.stop)):
+        kept = range(size)[cut]
+        return kept.start if kept else 0, len(kept), kept.step if len(kept) > 1 else 1
+    step = int(cut.step or 1)
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+    start, stop = (
+        default if index is None else clamp(index + size * (index < 0), low, high)
+        for index, default in zip(
+            (cut.start, cut.stop), (low, high)[:: 1 if step > 0 else -1], strict=True
+        )
+    )
+    count = most(-((start - stop) // step), 0)
+    return start * (count > 0), count, step if step == 1 or count > 1 else 1
 
 
 @dataclass(frozen=True)
@@ -62,11 +83,11 @@ class View:
     def unsigned_zero_point(self) -> int:
         return self.zero_point + 128 * (self.dtype == INT8)
 
-    @property
+    @functools.cached_property
     def order(self) -> Shape:
         """The axes from outermost to innermost in memory; broadcast ones come first."""
         steps = [abs(stride) or math.inf for stride in self.strides]
-        return tuple(sorted(range(self.ndim), key=lambda axis: -steps[axis]))
+        return tuple(sorted(range(self.ndim), key=steps.__getitem__, reverse=True))
 
     def has_strides(self, strides: Shape) -> bool:
         return all(
@@ -93,10 +114,9 @@ class View:
     def __getitem__(self, slices: tuple[slice, ...]) -> "View":
         shape, strides, offset = list(self.shape), list(self.strides), self.offset
         for axis, cut in enumerate(slices):
-            kept = range(shape[axis])[cut]
-            offset += kept.start * strides[axis] if kept else 0
-            shape[axis] = len(kept)
-            strides[axis] *= kept.step if len(kept) > 1 else 1
+            start, shape[axis], step = slice_bounds(cut, shape[axis])
+            offset += start * strides[axis]
+            strides[axis] *= step
         return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
 
     def broadcast_to(self, shape: Shape) -> "View":
@@ -106,7 +126,7 @@ class View:
 
     def merged_axes(self, shape: Shape) -> list[list[int]]:
         """Group the axes longer than 1 into the runs that reshaping to `shape` mixes."""
-        borders = set(itertools.accumulate(shape, operator.mul))
+        borders = list(itertools.accumulate(shape, operator.mul))
         groups: list[list[int]] = [[]]
         for axis, elements in enumerate(itertools.accumulate(self.shape, operator.mul)):
             if self.shape[axis] > 1:
@@ -131,10 +151,6 @@ class View:
             strides.append(stride)
             remaining, stride = remaining // size, stride * size
         return replace(self, shape=shape, strides=tuple(reversed(strides)))
-
-
-def view_of(array: Array, slot: int, offset: int = 0) -> View:
-    return View(Buffer(array.nbytes, slot, offset), array.shape, array.strides, array.dtype)
 
 
 def loop_nest(*views: View) -> tuple[Shape, list[Shape]]:

@@ -15,7 +15,8 @@ from qnn import QTensor, ops
 from qnn.graph.ir import Graph, TensorInfo
 from qnn.kernels.winograd import winograd
 from qnn.ops.convolution import REAL
-from qnn.runtime import native, schedule
+from qnn.runtime import native
+from qnn.runtime.link import Template
 from tests.support.layers import random_bytes, random_tensor, random_weight
 from tests.support.processes import in_fork
 from tests.support.random_graphs import RandomNetwork
@@ -44,17 +45,14 @@ def fenced(array, index, at_end):
 
 @pytest.fixture
 def fence(monkeypatch):
-    """Run each program between fences as it is linked, and collect the classes of its steps."""
-    declare, link, inputs, steps = schedule.Schedule.input, schedule.Schedule.link, {}, set()
+    """Run each program between fences as it is bound, and collect the classes of its steps."""
+    steps = set()
 
-    def declaring(self, array):
-        inputs.setdefault(self, []).append(array)
-        return declare(self, array)
-
-    def linking(self, arenas, **options):
-        plan, arrays = link(self, arenas, **options), tuple(inputs.pop(self))
-        program, expected = plan.program, plan.program(arrays, 1)
-        steps.update(type(each.step) for task in plan.tasks for each in task.chain)
+    def bind(self, arrays, arenas, *options):
+        if (program := native.Template.bind(self, arrays, arenas, *options)) is None:
+            return None
+        expected = program(arrays, 1)
+        steps.update(type(each.step) for task in self.tasks for each in task.chain)
         for at_end in (True, False):
             moved = [fenced(x, index, at_end) for index, x in enumerate((*arrays, *expected))]
             for target, x in zip(moved, arrays, strict=False):
@@ -64,10 +62,9 @@ def fence(monkeypatch):
             for found, y in zip(moved[len(arrays) :], expected, strict=True):
                 assert found.tobytes() == y.tobytes()
         arenas.clear()
-        return plan
+        return program
 
-    monkeypatch.setattr(schedule.Schedule, "input", declaring)
-    monkeypatch.setattr(schedule.Schedule, "link", linking)
+    monkeypatch.setattr(Template, "bind", bind)
     qnn.set_num_threads(1)
     yield steps
     qnn.set_num_threads(None)

@@ -11,7 +11,7 @@ from qnn.kernels.convolution.bounds import INT32_LIMIT, within_int32
 from qnn.kernels.matrix.direct import Direct
 from qnn.kernels.winograd import winograd
 from qnn.ops.requantization import OutputRange, Requantization
-from qnn.runtime import schedule
+from qnn.runtime.cache import Binder
 from tests.support import reference
 from tests.support.layers import Numbers, assert_same, random_tensor, random_weight
 
@@ -32,13 +32,13 @@ OUTPUT = {"output_scale": 0.05, "output_zero_point": 120}
     ],
 )
 def test_skipped_padding(monkeypatch, weights, x_shape, weight_shape, stride, dilation, padding):
-    skipped, find = [], Direct._padding_taps
+    skipped, find = [], Direct._skipped_taps
 
     def recording(*arguments):
         skipped.append(find(*arguments))
         return skipped[-1]
 
-    monkeypatch.setattr(Direct, "_padding_taps", recording)
+    monkeypatch.setattr(Direct, "_skipped_taps", recording)
     monkeypatch.setattr(winograd, "estimate", lambda *_: (np.inf, 0, 0))
     numbers, rank = Numbers(weights=weights), len(padding)
     x, weight = numbers.operands(x_shape, weight_shape)
@@ -116,14 +116,14 @@ def test_stolen_work_is_followed_exactly_once(monkeypatch, kernel, x_shape, weig
 
 @pytest.mark.usefixtures("threaded")
 def test_a_brief_program_gives_the_same_bytes_alone_and_with_its_team(monkeypatch):
-    link = schedule.Schedule.link
+    bind = Binder.bind
 
-    def paced(*arguments, **options):
-        plan = link(*arguments, **options)
-        plan.program.is_brief = plan.program.is_fine_grained = True
-        return plan
+    def paced(*arguments):
+        program = bind(*arguments)
+        program.is_brief = program.is_fine_grained = True
+        return program
 
-    monkeypatch.setattr(schedule.Schedule, "link", paced)
+    monkeypatch.setattr(Binder, "bind", paced)
     rng = np.random.default_rng(0)
     conv = ops.Conv2d(random_weight(rng, 8, 3, 3, 8), padding=1, **OUTPUT)
     inputs = [random_tensor(rng, (1, 6, 6, 8)) for _ in range(3)]

@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 
 import qnn
 from qnn.kernels.winograd import winograd
-from qnn.runtime import native, schedule, settings
+from qnn.runtime import link, native, settings
 from tests.support.layers import assert_same
 from tests.support.processes import in_fork, in_new_python, linux_only
 from tests.support.workers import block, convolution, image, workers_started
@@ -191,7 +191,7 @@ def test_the_import_needs_no_recent_openmp():
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_ctrl_c_stops_a_long_call_and_leaves_the_model_usable(monkeypatch, threads):
-    monkeypatch.setattr(schedule, "CYCLES_BETWEEN_SIGNALS", 1e6)
+    monkeypatch.setattr(link, "CYCLES_BETWEEN_SIGNALS", 1e6)
     conv, x = convolution(), image(128)
 
     def deep(x):

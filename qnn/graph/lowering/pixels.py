@@ -65,7 +65,7 @@ def lower_cast(context: Context, node: Node) -> Instruction:
         x = x.broadcast_to(np.broadcast_shapes(x.shape, spread))
         if channels == 1:
             result = output.new(schedule, x, x.shape, x.order)
-            step = native.LookupStep(schedule.isa, tabulate(x, result)[0])
+            step = native.RowStep(schedule.isa, "lookup", tabulate(x, result)[0].tobytes())
             return schedule.rows(step, "lookup", result, x)
         axis = x.ndim - len(spread) + spread.index(channels)
         order = [*(other for other in range(x.ndim) if other != axis), axis]

@@ -69,7 +69,7 @@ class Filter:
         if self._depthwise is not None:
             return self._depthwise
         ((direct, _),) = self._direct_parts(x)
-        if self.geometry != winograd.GEOMETRY or schedule.sketch:
+        if self.geometry != winograd.GEOMETRY:
             return direct
         if winograd.estimate(self.isa, self.weight.shape[-1], result)[0] >= direct.cycles(result):
             return direct

@@ -6,7 +6,7 @@ cdef class CopyStep(LoopStep):
     cdef ptrdiff_t run_bytes
 
     def __init__(self, isa, run_bytes):
-        self.run_bytes = run_bytes
+        self.set(&self.run_bytes, run_bytes)
 
     cdef void run_stretch(self, const Context* context, const Position* at,
                           ptrdiff_t count) noexcept nogil:
@@ -25,7 +25,8 @@ cdef class TransposeStep(LoopStep):
     cdef ptrdiff_t rows, row_stride
 
     def __init__(self, isa, rows, row_stride):
-        self.rows, self.row_stride = rows, row_stride
+        self.set(&self.rows, rows)
+        self.set(&self.row_stride, row_stride)
 
     cdef void run_stretch(self, const Context* context, const Position* at,
                           ptrdiff_t count) noexcept nogil:
@@ -44,8 +45,12 @@ cdef class PadStep(LoopStep):
     def __init__(self, isa, inside, left, middle, right, value):
         cdef int axis
         for axis, (begin, end) in enumerate(inside):
-            self.inside[axis] = Span(begin, end)
-        self.left, self.middle, self.right, self.value = left, middle, right, value
+            self.set(&self.inside[axis].begin, begin)
+            self.set(&self.inside[axis].end, end)
+        self.set(&self.left, left)
+        self.set(&self.middle, middle)
+        self.set(&self.right, right)
+        self.value = value
 
     cdef void run_stretch(self, const Context* context, const Position* at,
                           ptrdiff_t count) noexcept nogil:
@@ -66,3 +71,21 @@ cdef class PadStep(LoopStep):
                 memset(output, self.value, self.left + self.middle + self.right)
             output += self.loop.strides[last][0]
             input += self.loop.strides[last][1]
+
+
+cdef class InterleaveStep(LoopStep):
+    """Take a byte from each of two to four planes in turn. The nest is over their rows."""
+
+    cdef ptrdiff_t length
+    cdef int planes
+
+    def __init__(self, isa, length, planes):
+        self.types, self.planes = "BBB", planes
+        self.set(&self.length, length)
+
+    cdef void run_stretch(self, const Context* context, const Position* at,
+                          ptrdiff_t count) noexcept nogil:
+        cdef const ptrdiff_t* strides = self.loop.strides[self.loop.rank - 1]
+        self.kernels.interleave(
+            self.operand_at(context, at, 0), self.operand_at(context, at, 1), strides[1],
+            self.operand_at(context, at, 2), strides[2], count, self.length, self.planes)

@@ -1,5 +1,8 @@
 # Depthwise convolution: bands of rows, each row one flat run of bytes whatever the channel count.
 
+from functools import reduce
+
+
 cdef class DepthwiseStep(LoopStep):
     """The nest is over (image, output plane, output row).
 
@@ -16,18 +19,22 @@ cdef class DepthwiseStep(LoopStep):
         self.arguments.weights = <uint8_t*>self.keep(packed.data, np.uint8)
         self.flipped_weights = <uint8_t*>self.keep(packed.flipped_data, np.uint8)
         self.arguments.requantization = self.keep_requantization(requantization)
-        self.arguments.taps = <qnn_tap*>self.keep(taps, np.intp)
+        self.table(&self.arguments.taps, taps, np.intp)
         self.arguments.groups = len(taps) // self.tile.depth
-        self.arguments.inner_begin, self.arguments.inner_end = taps[:, 1].max(), taps[:, 2].min()
+        self.set(&self.arguments.inner_begin, reduce(most, [tap[1] for tap in taps]))
+        self.set(&self.arguments.inner_end, reduce(least, [tap[2] for tap in taps]))
         self.arguments.height, self.arguments.stride = packed.height, packed.stride
-        self.arguments.length, self.arguments.padding = length, padding
+        self.set(&self.arguments.length, length)
         self.arguments.period, self.arguments.input_period = packed.period, input_period
+        self.types, self.arguments.padding = "BB", padding
 
-    def set_rows(self, input_rows, pitch, before, dilation, band_rows):
-        self.input_rows, self.pitch, self.before = input_rows, pitch, before
+    def set_rows(self, input_rows, pitch, output_pitch, before, dilation, band_rows):
+        self.set(&self.input_rows, input_rows)
+        self.set(&self.pitch, pitch)
+        self.set(&self.before, before)
+        self.set(&self.arguments.input_pitch, pitch * dilation)
+        self.set(&self.arguments.output_pitch, output_pitch * dilation)
         self.dilation, self.band_rows = dilation, band_rows
-        self.arguments.input_pitch = pitch * dilation
-        self.arguments.output_pitch = self.arguments.length * dilation
 
     cdef void run_stretch(self, const Context* context, const Position* at,
                           ptrdiff_t count) noexcept nogil:

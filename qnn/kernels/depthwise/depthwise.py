@@ -88,17 +88,19 @@ class Depthwise:
         rows = padding[1] if self.height == 1 else (0, 0)
         return schedule.pad(x, ((0, 0), padding[0], rows, (0, 0), (0, 0)), x.unsigned_zero_point)
 
-    def _sorted_columns(self, schedule: Schedule, x: View, columns: Array) -> tuple[View, Array]:
+    def _sorted_columns(
+        self, schedule: Schedule, x: View, columns: list[int]
+    ) -> tuple[View, list[int]]:
         """Copy the columns of each remainder together; return where those of `columns` went."""
         stride = self.geometry.stride[2]
-        remainders, which = np.unique(columns % stride, return_inverse=True)
+        remainders = sorted({column % stride for column in columns})
         length = ceil_div(x.shape[3], stride)
         result = schedule.new_like(x, (*x.shape[:3], len(remainders) * length, self.channels))
-        for index, remainder in enumerate(remainders.tolist()):
+        for index, remainder in enumerate(remainders):
             source = x[:, :, :, remainder::stride]
             start = index * length
             schedule.copy_into(result[:, :, :, start : start + source.shape[3]], source)
-        return result, which * length + columns // stride
+        return result, [remainders.index(c % stride) * length + c // stride for c in columns]
 
     def emit(
         self, schedule: Schedule, x: View, padding: Pairs, result: View, parameters: Requantization
@@ -107,17 +109,22 @@ class Depthwise:
         padding = ((0, 0),) * (3 - len(padding)) + padding
         x = self._readable(schedule, x, padding)
         outputs = _in_three_dimensions(result.shape[1:-1])
-        plane, row, column = self.taps * np.array(dilation)[:, None]
-        column = column - padding[2][0]
+        planes, rows, columns = (self.taps * np.array(dilation)[:, None]).tolist()
+        columns = [column - padding[2][0] for column in columns]
         # For each tap, the bytes of an output row, from and to, that read a real column.
-        inside = -(np.stack([column, column - x.shape[3]], axis=1) // stride[2]) * channels
+        inside = [
+            [-(edge // stride[2]) * channels for edge in (c, c - x.shape[3])] for c in columns
+        ]
         input_period = self.period * (1 if self.sorts_columns else stride[2])
         if self.sorts_columns:
-            x, column = self._sorted_columns(schedule, x, column)
+            x, columns = self._sorted_columns(schedule, x, columns)
         overhang = (sum(padding[2]) + stride[2]) * channels + self.tile.width
         x = schedule.with_slack(schedule.contiguous(x), overhang)
         image_pitch, plane_pitch, pitch, *_ = dense_strides(x.shape, 1)
-        taps = np.column_stack([plane * plane_pitch + row * pitch + column * channels, inside])
+        taps = [
+            (plane * plane_pitch + row * pitch + column * channels, *bounds)
+            for plane, row, column, bounds in zip(planes, rows, columns, inside, strict=True)
+        ]
 
         assert parameters.multiplier is not None
         by_lane = (parameters.bias[self.lane_channels], parameters.multiplier[self.lane_channels])
@@ -126,9 +133,11 @@ class Depthwise:
             self.isa, self, parameters, taps, length, input_period, x.unsigned_zero_point
         )
         if self.height == 1:
-            step.set_rows(outputs[1], pitch * stride[1], 0, 1, BAND_ROWS)
+            step.set_rows(outputs[1], pitch * stride[1], length, 0, 1, BAND_ROWS)
         else:
-            step.set_rows(x.shape[2], pitch, padding[1][0], dilation[1], BAND_ROWS * dilation[1])
+            step.set_rows(
+                x.shape[2], pitch, length, padding[1][0], dilation[1], BAND_ROWS * dilation[1]
+            )
         shape = (x.shape[0], *outputs[:2])
         step.loop_over(
             shape, [dense_strides(shape, length), (image_pitch, plane_pitch * stride[0], 0)]

@@ -80,30 +80,19 @@ int qnn_instruction_sets(qnn_instruction_set *sets) {
 static void inherit(qnn_kernels *table, const qnn_kernels *from) {
   if (!table->gemm[QNN_WORDS].run) table->gemm[QNN_WORDS] = from->gemm[QNN_WORDS];
   if (!table->depthwise[QNN_WORDS].run) table->depthwise[QNN_WORDS] = from->depthwise[QNN_WORDS];
-#define INHERIT(kernel) \
-  if (!table->kernel) table->kernel = from->kernel
-  INHERIT(winograd_input);
-  INHERIT(winograd_output);
-  INHERIT(max_window);
-  INHERIT(average_window);
-  INHERIT(copy_runs);
-  INHERIT(transpose);
-  INHERIT(widen);
-  INHERIT(lookup);
-  INHERIT(add);
-  INHERIT(clamp);
-  INHERIT(quantize);
-  INHERIT(dequantize);
-  INHERIT(interleave);
-  INHERIT(blend_pixels);
-  INHERIT(blend_rows);
-  INHERIT(arg_max);
-  INHERIT(float_range);
-  INHERIT(multiply);
-  INHERIT(prelu);
-  INHERIT(scale_and_shift);
-  INHERIT(quantize_channels);
-  INHERIT(dequantize_channels);
+  for (size_t at = offsetof(qnn_kernels, winograd_input); at < sizeof *table;) {
+    void (*kernel)(void);
+    memcpy(&kernel, (char *)table + at, sizeof kernel);
+    if (!kernel) memcpy((char *)table + at, (const char *)from + at, sizeof kernel);
+    at += sizeof kernel;
+  }
+}
+
+qnn_row_kernel qnn_find_row_kernel(const qnn_kernels *table, const char *name, const char **types) {
+#define FIND(kernel, codes) \
+  if (!strcmp(name, #kernel)) return *types = codes, table->kernel;
+  QNN_ROW_KERNELS(FIND)
+  return NULL;
 }
 
 void qnn_complete_kernels(qnn_kernels *complete, const qnn_instruction_set *set) {

@@ -43,7 +43,8 @@ def instruction_sets():
         isa = InstructionSet()
         qnn_complete_kernels(&isa.table, &found[index])
         isa.name, isa.supported = found[index].name.decode(), found[index].supported
-        isa.gemm = tuple([gemm_geometry(&isa.table.gemm[element]) for element in range(3)])
+        isa.gemm = tuple(
+            [gemm_geometry(&isa.table.gemm[element]) for element in range(<int>QNN_ELEMENTS)])
         isa.depthwise = tuple(
             [depthwise_geometry(&isa.table.depthwise[element]) for element in range(2)])
         sets.append(isa)

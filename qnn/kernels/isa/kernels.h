@@ -71,9 +71,25 @@ typedef struct {
   ptrdiff_t first, second, weight;
 } qnn_blend;
 
+// Each row kernel, with NumPy's codes for the types of its output and inputs; "." stands for any.
+// clang-format off
+#define QNN_ROW_KERNELS(X) \
+  X(lookup, "BB")  /* the parameters are a table of 256 bytes */ \
+  X(clamp, "BB") \
+  X(add, "BBB") \
+  X(multiply, "BBB") \
+  X(prelu, "BBf") \
+  X(scale_and_shift, "BBV") \
+  X(quantize, "Bf") \
+  X(dequantize, "fB") \
+  X(quantize_channels, ".fV") \
+  X(dequantize_channels, "f.V")
+// clang-format on
+
 // What an instruction set leaves empty comes from the portable table. Byte tiles are optional.
+// After the tiles there are only function pointers, each of which is inherited by itself.
 typedef struct {
-  qnn_gemm_kernel gemm[3];
+  qnn_gemm_kernel gemm[QNN_ELEMENTS];
   qnn_depthwise_kernel depthwise[2];
   qnn_winograd_input winograd_input;
   qnn_winograd_output winograd_output;
@@ -100,10 +116,9 @@ typedef struct {
   void (*arg_max)(int64_t *output, const uint8_t *input, ptrdiff_t rows, ptrdiff_t count);
   // Write the lowest and the highest of some floats and 0. A NaN makes one of the two NaN.
   void (*float_range)(float *range, const uint8_t *input, ptrdiff_t count);
-  qnn_row_kernel widen;   // uint8 to int16; no parameters
-  qnn_row_kernel lookup;  // the parameters are a table of 256 bytes
-  qnn_row_kernel add, multiply, prelu, scale_and_shift, clamp;
-  qnn_row_kernel quantize, dequantize, quantize_channels, dequantize_channels;
+  qnn_row_kernel widen;  // uint8 to int16; no parameters
+#define QNN_MEMBER(name, types) qnn_row_kernel name;
+  QNN_ROW_KERNELS(QNN_MEMBER)
 } qnn_kernels;
 
 typedef struct {
@@ -125,5 +140,8 @@ void qnn_complete_kernels(qnn_kernels *complete, const qnn_instruction_set *set)
 // See floats.h. The second macro lets the first expand its arguments.
 #define QNN_FLOAT_ENTRY(family, width) QNN_JOIN_ENTRY(family, width)
 #define QNN_JOIN_ENTRY(family, width) qnn_add_float_##family##_##width
+
+// Return the row kernel of this name and point `types` to its codes, or return NULL.
+qnn_row_kernel qnn_find_row_kernel(const qnn_kernels *, const char *name, const char **types);
 
 #endif

@@ -1,4 +1,4 @@
-# Declarations of isa/kernels.h, which says what each field means.
+# What the steps use of kernels.h, which says what each field means. Row kernels go by their names.
 
 cdef extern from "kernels/isa/kernels.h" nogil:
     enum:
@@ -12,32 +12,16 @@ cdef extern from "kernels/isa/kernels.h" nogil:
     ctypedef void (*qnn_row_kernel)(
         uint8_t*, const uint8_t*, const uint8_t*, ptrdiff_t, const void*) noexcept nogil
 
-    ctypedef struct qnn_add:
-        int64_t a_multiplier, b_multiplier, bias
-        int shift
-        uint8_t low, high
-
-    ctypedef struct qnn_multiply:
-        uint8_t a_zero_point, b_zero_point
-        float multiplier
-        qnn_output_range range
-
-    ctypedef struct qnn_limits:
-        int32_t low, high
-
     ctypedef struct qnn_blend:
         ptrdiff_t first, second, weight
-
-    ctypedef struct qnn_clamp:
-        uint8_t flip, low, high
 
     ctypedef struct qnn_affine:
         float scale
         uint8_t zero_point, flip
 
     ctypedef struct qnn_kernels:
-        qnn_gemm_kernel gemm[2]
-        qnn_depthwise_kernel depthwise[2]
+        qnn_gemm_kernel* gemm
+        qnn_depthwise_kernel* depthwise
         void (*winograd_input)(
             uint8_t*, ptrdiff_t, const uint8_t*, const ptrdiff_t*, ptrdiff_t) noexcept nogil
         void (*winograd_output)(
@@ -60,8 +44,7 @@ cdef extern from "kernels/isa/kernels.h" nogil:
             const qnn_average*) noexcept nogil
         void (*arg_max)(int64_t*, const uint8_t*, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*float_range)(float*, const uint8_t*, ptrdiff_t) noexcept nogil
-        qnn_row_kernel widen, lookup, add, multiply, prelu, scale_and_shift, clamp
-        qnn_row_kernel quantize, dequantize, quantize_channels, dequantize_channels
+        qnn_row_kernel widen, lookup, quantize
 
     ctypedef struct qnn_instruction_set:
         const char* name
@@ -70,3 +53,4 @@ cdef extern from "kernels/isa/kernels.h" nogil:
 
     int qnn_instruction_sets(qnn_instruction_set*)
     void qnn_complete_kernels(qnn_kernels* complete, const qnn_instruction_set* found)
+    qnn_row_kernel qnn_find_row_kernel(const qnn_kernels*, const char*, const char**)

@@ -26,7 +26,7 @@ typedef struct {
 // Multiplying kernels come in two element types. Bytes are uint8 inputs times int8 weights;
 // words are int16 weights, which hold any `weight - zero_point` and Winograd's transforms.
 // Small bytes are bytes too, for a matrix tile that is fastest where few inputs are large.
-enum { QNN_BYTES, QNN_WORDS, QNN_SMALL_BYTES };
+enum { QNN_BYTES, QNN_WORDS, QNN_SMALL_BYTES, QNN_ELEMENTS };
 
 // That tile reads a copy which `split` has made of the `whole` input, in spans of 8 bytes. A span
 // too large for the tile loses its high bits there and gets a bit in `marks`, which is NULL if none

@@ -2,7 +2,7 @@
 
 cdef extern from "kernels/isa/tiles.h" nogil:
     enum:
-        QNN_BYTES, QNN_WORDS, QNN_SMALL_BYTES, QNN_SPAN_BYTES, QNN_WINOGRAD_CHANNELS
+        QNN_BYTES, QNN_WORDS, QNN_SMALL_BYTES, QNN_ELEMENTS, QNN_SPAN_BYTES, QNN_WINOGRAD_CHANNELS
 
     ctypedef struct qnn_output_range:
         uint8_t zero_point, low, high

@@ -9,33 +9,37 @@ cdef class ConvolutionStep(PanelStep):
     cdef qnn_gemm_args arguments
     cdef const ptrdiff_t* patch_starts
     cdef const uint8_t* pixel_kinds
-    cdef uint32_t zero_runs[MAX_KINDS]
-    cdef ptrdiff_t reach, kinds, pixels, input_size, marks_start
+    cdef const uint32_t* zero_runs
+    cdef ptrdiff_t reach, kinds, pixels, input_size, copy_start, marks_start
 
-    def set_runs(self, run_offsets, run_bytes, patch_starts, patch_offsets, reach, block_bytes):
-        """Say what a pixel reads. It spans `reach` bytes, and a block at most `block_bytes`."""
-        self.arguments.run_offsets = <ptrdiff_t*>self.keep(run_offsets, np.intp)
+    def set_runs(self, run_offsets, run_bytes, patch_starts, patch_offsets, reach):
+        """Say what a pixel reads. It spans `reach` bytes."""
+        self.table(&self.arguments.run_offsets, run_offsets, np.intp)
         self.arguments.run_count, self.arguments.run_bytes = len(run_offsets), run_bytes
         self.patch_starts = <ptrdiff_t*>self.keep(patch_starts, np.intp)
-        self.arguments.patch_offsets = <ptrdiff_t*>self.keep(patch_offsets, np.intp)
-        self.reach, self.kinds = reach, 1
+        self.table(&self.arguments.patch_offsets, patch_offsets, np.intp)
+        self.set(&self.reach, reach)
+        self.types, self.kinds = ".B", 1
         self.input_size = 2 if self.tile == &self.kernels.gemm[<int>QNN_WORDS] else 1
-        self.scratch_bytes = self.table_bytes()
+
+    def set_blocks(self, rows, block_bytes):
+        """Lay out the scratch of a block that has `rows` pixels and reads `block_bytes`."""
+        end = (4 * rows * sizeof(ptrdiff_t) + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE
+        self.set(&self.copy_start, end)
         if self.input_size == 2:
-            self.scratch_bytes += 2 * block_bytes
+            end += 2 * block_bytes
         elif self.tile.split:
-            self.marks_start = self.scratch_bytes + block_bytes + QNN_SPARE_BYTES
-            self.scratch_bytes = self.marks_start + block_bytes // 64 + QNN_SPARE_BYTES
+            end += block_bytes + QNN_SPARE_BYTES
+            self.set(&self.marks_start, end)
+            end += block_bytes // 64 + QNN_SPARE_BYTES
+        self.need_scratch(end)
 
-    def skip_zeros(self, zero_runs, pixel_kinds):
+    def skip_zeros(self, kinds, zero_runs, pixels, pixel_kinds):
         """Give each kind's mask of the runs that read only zeros, and each image pixel's kind."""
-        self.kinds, self.pixels = len(zero_runs), len(pixel_kinds)
-        self.pixel_kinds = <uint8_t*>self.keep(pixel_kinds, np.uint8)
-        for kind, mask in enumerate(zero_runs):
-            self.zero_runs[kind] = mask
-
-    cdef inline ptrdiff_t table_bytes(self) noexcept nogil:
-        return round_up(4 * self.block_rows * sizeof(ptrdiff_t), CACHE_LINE)
+        self.set(&self.kinds, kinds)
+        self.table(&self.zero_runs, zero_runs, np.uint32)
+        self.set(&self.pixels, pixels)
+        self.table(&self.pixel_kinds, pixel_kinds, np.uint8)
 
     cdef void list_rows(self, Position at, ptrdiff_t rows, ptrdiff_t* outputs,
                         ptrdiff_t* inputs) noexcept nogil:
@@ -72,7 +76,7 @@ cdef class ConvolutionStep(PanelStep):
         cdef ptrdiff_t* outputs = <ptrdiff_t*>context.scratch
         cdef ptrdiff_t* inputs = outputs + self.block_rows
         cdef const uint8_t* whole = self.operand(context, 1) + block.at.offsets[1]
-        cdef uint8_t* copy = context.scratch + self.table_bytes()
+        cdef uint8_t* copy = context.scratch + self.copy_start
         cdef uint8_t* marks = context.scratch + self.marks_start
         self.list_rows(block.at, block.rows, outputs, inputs)
         if self.input_size == 2:
@@ -91,7 +95,7 @@ cdef class ConvolutionStep(PanelStep):
         cdef ptrdiff_t kind, output_size = 1 if self.requantization.multiplier else 4
         cdef qnn_gemm_args arguments = self.arguments
         if self.input_size == 2:
-            arguments.input = context.scratch + self.table_bytes() + 2 * panel.input_offset
+            arguments.input = context.scratch + self.copy_start + 2 * panel.input_offset
         elif self.tile.split:
             arguments.input, arguments.split = block.split.small + panel.input_offset, block.split
         else:
@@ -107,7 +111,7 @@ cdef class ConvolutionStep(PanelStep):
             tables += 2 * self.block_rows
         for kind in range(self.kinds):
             arguments.rows = block.kind_starts[kind + 1] - block.kind_starts[kind]
-            arguments.zero_runs = self.zero_runs[kind]
+            arguments.zero_runs = self.zero_runs[kind] if self.zero_runs else 0
             arguments.output_rows = tables + block.kind_starts[kind]
             arguments.input_rows = arguments.output_rows + self.block_rows
             if arguments.rows:
@@ -137,7 +141,8 @@ cdef class RescaleStep(LoopStep):
         self.to_float = requantization.range is None
         if not self.to_float:
             self.range = output_range(requantization.range)
-        self.parts, self.part_stride = parts, part_stride
+        self.parts = parts
+        self.set(&self.part_stride, part_stride)
 
     cdef void run_stretch(self, const Context* context, const Position* at,
                           ptrdiff_t count) noexcept nogil:

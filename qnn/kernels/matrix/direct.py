@@ -1,6 +1,9 @@
 """Direct convolution in any number of dimensions; a linear layer is the case of none."""
 
+import functools
 import math
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +14,7 @@ from qnn.ops.arguments import Pairs
 from qnn.ops.requantization import Requantization
 from qnn.runtime import native
 from qnn.runtime.schedule import BYTES_PER_CYCLE, Schedule
+from qnn.runtime.sizes import derive, derive_sizes, least, most
 from qnn.runtime.view import View, loop_nest
 
 # Small weights stay in L2 while a block of pixels that fits L1 meets every panel. Large ones are
@@ -46,18 +50,41 @@ def _is_channel_slice(x: View, unit: int) -> bool:
     return x.shape[-1] <= pixels.strides[0] <= 4 * x.shape[-1]
 
 
-def _tap_offsets(grid: Shape, dilation: Shape, strides: Shape) -> Array:
-    offsets = np.zeros(1, np.intp)
+def _tap_offsets(grid: Shape, dilation: Shape, strides: Shape) -> list[int]:
+    offsets = [0]
     for size, step, stride in zip(grid, dilation, strides, strict=False):
-        offsets = (offsets[:, None] + np.arange(size) * (step * stride)).ravel()
+        offsets = [offset + tap * step * stride for offset in offsets for tap in range(size)]
     return offsets
+
+
+def _patch_offsets(runs: list[int], run: Array, element: Array) -> Array:
+    return np.asarray(np.take(runs, run) + element)
+
+
+@functools.lru_cache(64)  # the layers of a network share a few sizes
+def _padding_taps(
+    geometry: Geometry, sizes: Shape, padding: Pairs, pixels: Shape
+) -> tuple[tuple[int, int], Array, Array]:
+    """Return bit masks of the taps that read padding, and which mask each pixel has.
+
+    Before them come the number of masks, and whether skipping those taps pays.
+    """
+    taps, masks = math.prod(geometry.kernel), np.zeros(pixels, np.int64)
+    for axis, tap in enumerate(np.indices(geometry.kernel).reshape(len(pixels), -1)):
+        pixel = np.indices(pixels, sparse=True)[axis][..., None]
+        read = pixel * geometry.stride[axis] + tap * geometry.dilation[axis] - padding[axis][0]
+        outside = ((read < 0) | (read >= sizes[axis])) @ (1 << np.arange(taps))
+        masks = np.where(masks, masks, outside)  # a corner alone would not fill a tile
+    kinds, pixel_kinds = np.unique(masks.ravel(), return_inverse=True)
+    pays = np.bitwise_count(masks).mean() >= SMALLEST_SKIP_SHARE * taps
+    return (len(kinds), int(pays and len(kinds) <= native.MAX_PIXEL_KINDS)), kinds, pixel_kinds
 
 
 def _block_span(shape: Shape, strides: Shape, rows: int) -> int:
     """Return a bound on the distance between the first and the last of consecutive pixels."""
     span, inner, covered = 0, 1, 0
     for size, stride in zip(reversed(shape), reversed(strides), strict=True):
-        span += ceil_div(rows - 1, inner) * max(stride - covered, 0)
+        span += ceil_div(rows - 1, inner) * most(stride - covered, 0)
         inner, covered = inner * size, stride * size
     return span
 
@@ -93,7 +120,7 @@ class Direct:
     def cycles(self, result: View) -> float:
         compute = math.prod(result.shape[:-1]) * self.matrix.cycles_per_row
         return (
-            max(compute, self.matrix.data.size / BYTES_PER_CYCLE) + result.size * CYCLES_PER_OUTPUT
+            most(compute, self.matrix.data.size / BYTES_PER_CYCLE) + result.size * CYCLES_PER_OUTPUT
         )
 
     def _readable(self, schedule: Schedule, x: View, padding: Pairs) -> View:
@@ -104,53 +131,50 @@ class Direct:
             x = schedule.contiguous(x)
         return schedule.with_slack(x, self.slack)
 
-    def _padding_taps(self, x: View, padding: Pairs, result: View) -> tuple[Array, Array] | None:
-        """Return bit masks of the taps that read padding, and which mask each pixel has.
+    def _skipped_taps(self, x: View, padding: Pairs, result: View) -> tuple[Any, ...] | None:
+        """Padding that equals the tile's centre adds nothing to a sum, so its taps can be skipped.
 
-        Padding that equals the tile's centre adds nothing to a sum, so those taps can be skipped.
-        None means that it does not, or that skipping would not pay.
+        Return the arguments of the step's `skip_zeros`, or None if that would not pay.
         """
         geometry, pixels = self.geometry, result.shape[1:-1]
         taps, inputs = math.prod(geometry.kernel), x.shape[-1] // geometry.groups
         if x.unsigned_zero_point != self.centre or taps > MASK_BITS or inputs < SHORTEST_SKIP:
             return None
-        if inputs % self.matrix.tile.depth or not 1 < math.prod(pixels) <= MOST_SKIPPING_PIXELS:
+        if inputs % self.matrix.tile.depth or not any(map(any, padding)):
             return None
-        masks = np.zeros(pixels, np.int64)
-        for axis, tap in enumerate(np.indices(geometry.kernel).reshape(len(pixels), -1)):
-            pixel = np.indices(pixels)[axis][..., None]
-            read = pixel * geometry.stride[axis] + tap * geometry.dilation[axis] - padding[axis][0]
-            outside = ((read < 0) | (read >= x.shape[axis + 1])) @ (1 << np.arange(taps))
-            masks = np.where(masks, masks, outside)  # a corner alone would not fill a tile
-        kinds, pixel_kinds = np.unique(masks.ravel(), return_inverse=True)
-        pays = np.bitwise_count(masks).mean() >= SMALLEST_SKIP_SHARE * taps
-        return (kinds, pixel_kinds) if pays and len(kinds) <= native.MAX_PIXEL_KINDS else None
+        if not 1 < math.prod(pixels) <= MOST_SKIPPING_PIXELS:
+            return None
+        found = derive(_padding_taps, geometry, x.shape[1:-1], padding, pixels)
+        kinds, pays = derive_sizes(itemgetter(0), found)
+        masks, pixel_kinds = (derive(itemgetter(index), found) for index in (1, 2))
+        return (kinds, masks, math.prod(pixels), pixel_kinds) if pays else None
 
     def _block_rows(self, x: View, pixels: int) -> int:
         budget = SMALL_BLOCK if self.matrix.data.size <= SMALL_WEIGHTS else LARGE_BLOCK
         rows = min(max(budget // (self.matrix.itemsize * x.shape[-1]), FEWEST_ROWS), MOST_ROWS)
-        return min(round_up(rows, FEWEST_ROWS), pixels)
+        return least(round_up(rows, FEWEST_ROWS), pixels)
 
-    def _set_runs(self, step: native.ConvolutionStep, x: View, span: int, by_tap: bool) -> None:
-        """Say what a pixel reads. The pixels of a block start within `span` bytes of each other."""
+    def _set_runs(self, step: native.ConvolutionStep, x: View, by_tap: bool) -> int:
+        """Say what a pixel reads, and return how many bytes that spans."""
         matrix, kernel, dilation = self.matrix, self.geometry.kernel, self.geometry.dilation
         runs = _tap_offsets(self.run_grid, dilation, x.strides[1:])
         patch_offsets = None
         if matrix.patch_groups is not None:
             run, element = np.divmod(matrix.patch_groups * matrix.tile.depth, matrix.run_length)
-            patch_offsets = runs[run] + element
-        reach = int(runs[-1]) + self.last_group_start + matrix.run_length
+            patch_offsets = derive(_patch_offsets, runs, run, element)
+        reach: int = runs[-1] + self.last_group_start + matrix.run_length
         run_bytes = matrix.itemsize * matrix.run_length
         if by_tap:  # the same bytes in shorter runs, so that a tile can skip each by itself
             run_bytes = run_bytes * len(runs) // math.prod(kernel)
             runs = _tap_offsets(kernel, dilation, x.strides[1:])
-        runs = matrix.itemsize * runs
-        step.set_runs(runs, run_bytes, matrix.patch_starts, patch_offsets, reach, span + reach)
+        runs = [matrix.itemsize * offset for offset in runs]
+        step.set_runs(runs, run_bytes, matrix.patch_starts, patch_offsets, reach)
+        return reach
 
     def emit(
         self, schedule: Schedule, x: View, padding: Pairs, result: View, parameters: Requantization
     ) -> None:
-        matrix, skipped = self.matrix, self._padding_taps(x, padding, result)
+        matrix, skipped = self.matrix, self._skipped_taps(x, padding, result)
         x = self._readable(schedule, x, padding)
         corners = x[(slice(None), *(slice(None, None, step) for step in self.geometry.stride))]
         pixels = (*(slice(size) for size in result.shape[:-1]), slice(1))
@@ -163,7 +187,8 @@ class Direct:
         step = native.ConvolutionStep(
             self.isa, matrix, parameters, shape, strides, (rows, ROW_UNIT), costs
         )
-        self._set_runs(step, x, _block_span(shape, strides[1], rows), by_tap=skipped is not None)
+        reach = self._set_runs(step, x, by_tap=skipped is not None)
+        step.set_blocks(rows, _block_span(shape, strides[1], rows) + reach)
         if skipped is not None:
             step.skip_zeros(*skipped)
         schedule.emit(

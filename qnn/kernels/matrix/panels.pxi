@@ -5,7 +5,7 @@ cdef enum:
     MOST_HELPED = 3  # peers that a thread asks for work; each look is a cache miss
     CYCLES_TO_HELP = 100_000  # a shorter step gains less than those misses cost
 
-# One row of the table that qnn.kernels.matrix.packing builds.
+# One row of the table that packing.py builds.
 cdef struct Panel:
     ptrdiff_t start, size  # of its weights, in bytes
     ptrdiff_t input_offset, channel, columns, first_vector
@@ -44,9 +44,12 @@ cdef class PanelStep(Step):
         self.panel_count = len(matrix.panels)
         self.channels = self.channels_of(Span(0, self.panel_count)).end
         self.requantization = self.keep_requantization(requantization)
-        self.rows = set_loop(&self.loop, shape, strides)
-        self.block_rows, self.row_unit = blocks
-        self.costs = Costs(costs[0], costs[1], costs[2])
+        self.set(&self.rows, set_loop(self, &self.loop, shape, strides))
+        self.set(&self.block_rows, blocks[0])
+        self.row_unit = blocks[1]
+        self.set_real(&self.costs.compute, costs[0])
+        self.set_real(&self.costs.weights, costs[1])
+        self.set_real(&self.costs.inputs, costs[2])
 
     cdef void prepare(self, const Context* context, Block* block) noexcept nogil:
         pass
@@ -77,13 +80,18 @@ cdef class PanelStep(Step):
                     best, lowest = across, cost
         return best
 
+    cdef void run_span(self, const Context* context, Span rows) noexcept nogil:
+        cdef Block block
+        block.rows = 0
+        self.run_part(context, &block, rows, Span(0, self.panel_count), NULL)
+
     cdef void run(self, const Context* context) noexcept nogil:
         cdef bint helps = self.costs.compute >= CYCLES_TO_HELP
         cdef int across, peer, owner
         cdef Block block
         block.rows = 0
         if context.team == 1:
-            self.run_part(context, &block, Span(0, self.rows), Span(0, self.panel_count), NULL)
+            self.run_span(context, Span(0, self.rows))
             return
         across = self.panel_parts(context.team)
         for peer in range(min(context.team, 1 + MOST_HELPED) if helps else 1):
@@ -116,5 +124,5 @@ cdef class PanelStep(Step):
                 previous, piece = piece, qnn_tickets_take(tickets) if tickets else piece + 1
                 if piece != previous + 1 or unfinished.end == panels.end:
                     break
-            if self.follower is not None:
+            if self.follower:
                 self.finish_block(context, block, self.channels_of(unfinished))

@@ -1,6 +1,6 @@
 # Max and average pooling. Windows are clipped to the input beforehand, so padding is never read.
 
-# One row of the tables that qnn.ops.pooling builds, for each output row and each output column.
+# One row of the tables that pooling.py builds, for each output row and each output column.
 cdef struct Extent:
     ptrdiff_t offset, count, divisor
 
@@ -19,22 +19,27 @@ cdef class PoolStep(LoopStep):
     cdef ptrdiff_t joined_stride
 
     def __init__(self, isa, rows, columns, channels, row_stride, column_stride):
-        self.rows = <Extent*>self.keep(rows, np.intp)
-        self.columns = <Extent*>self.keep(columns, np.intp)
-        self.window = qnn_window(0, 0, channels, row_stride, column_stride)
+        self.types = "BB"
+        self.table(&self.rows, rows, np.intp)
+        self.table(&self.columns, columns, np.intp)
+        self.set(&self.window.channels, channels)
+        self.set(&self.window.row_stride, row_stride)
+        self.set(&self.window.column_stride, column_stride)
 
     def average(self, input_zero_point, ratio, limits):
         self.averages, self.range = True, output_range(limits)
         self.input_zero_point, self.ratio = input_zero_point, ratio
 
-    def join(self, begin, end, stride):
+    def join(self, begin, end, stride, channels):
         """Pool these columns, whose windows are alike and `stride` bytes apart, as one pixel.
 
         It has a channel for every input byte under them, so vectors are full however few the real
         channels are. Where the stride skips pixels, their results are dropped afterwards.
         """
-        self.joined, self.joined_stride = Span(begin, end), stride
-        self.scratch_bytes = (end - begin) * stride if stride != self.window.channels else 0
+        self.set(&self.joined.begin, begin)
+        self.set(&self.joined.end, end)
+        self.set(&self.joined_stride, stride)
+        self.need_scratch((end - begin) * stride * (stride != channels))
 
     cdef void run_stretch(self, const Context* context, const Position* at,
                           ptrdiff_t count) noexcept nogil:

@@ -16,7 +16,7 @@ cdef class ArgMaxStep(LoopStep):
     cdef ptrdiff_t length
 
     def __init__(self, isa, length):
-        self.length = length
+        self.set(&self.length, length)
 
     cdef void run_stretch(self, const Context* context, const Position* at,
                           ptrdiff_t count) noexcept nogil:
@@ -35,14 +35,13 @@ cdef class SoftmaxStep(LoopStep):
     cdef const float* powers
     cdef const int64_t* counts
     cdef ptrdiff_t length
-    cdef float unit
     cdef qnn_affine affine
 
     def __init__(self, isa, length, powers, counts, scale, zero_point):
         self.powers = <float*>self.keep(powers, np.float32)
-        self.counts = <int64_t*>self.keep(counts, np.int64)
-        self.length, self.affine = length, qnn_affine(scale or 0, zero_point, 0)
-        self.unit = 1 / float(self.counts[255])
+        self.table(&self.counts, counts, np.int64)
+        self.set(&self.length, length)
+        self.types, self.affine = "BB" if scale else "fB", qnn_affine(scale or 0, zero_point, 0)
 
     cdef inline const float* measure(self, const uint8_t* input, float* total) noexcept nogil:
         """Write the sum of a row's powers, and return the powers of the bytes up to its maximum."""
@@ -54,7 +53,7 @@ cdef class SoftmaxStep(LoopStep):
         cdef const int64_t* counts = self.counts + (255 - highest)
         for index in range(self.length):
             fixed_total += counts[input[index]]
-        total[0] = <float>fixed_total * self.unit
+        total[0] = <float>fixed_total / <float>self.counts[255]
         return self.powers + (255 - highest)
 
     cdef void run_stretch(self, const Context* context, const Position* at,
@@ -112,7 +111,7 @@ cdef class QuantizeRowsStep(LoopStep):
     cdef ptrdiff_t length
 
     def __init__(self, isa, length):
-        self.length = length
+        self.set(&self.length, length)
 
     cdef void run_stretch(self, const Context* context, const Position* at,
                           ptrdiff_t count) noexcept nogil:

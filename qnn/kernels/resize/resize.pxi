@@ -7,10 +7,11 @@ cdef class ResizeStep(LoopStep):
     cdef const qnn_blend* columns
     cdef ptrdiff_t width, channels
 
-    def __init__(self, isa, rows, columns, channels):
-        self.rows = <qnn_blend*>self.keep(rows, np.intp)
-        self.columns = <qnn_blend*>self.keep(columns, np.intp)
-        self.width, self.channels = len(columns), channels
+    def __init__(self, isa, rows, columns, width, channels):
+        self.table(&self.rows, rows, np.intp)
+        self.table(&self.columns, columns, np.intp)
+        self.set(&self.width, width)
+        self.set(&self.channels, channels)
 
 
 cdef class NearestStep(ResizeStep):
@@ -41,10 +42,10 @@ cdef class BilinearStep(ResizeStep):
 
     cdef qnn_average rounding
 
-    def round_into(self, input_zero_point, ratio, limits):
+    def round_into(self, input_zero_point, ratio, limits, row_length):
         self.rounding = qnn_average(-128 * input_zero_point, ratio / 128, output_range(limits))
-        self.scratch_bytes = 2 * round_up(
-            2 * self.width * self.channels + QNN_SPARE_BYTES, CACHE_LINE)
+        self.types = "BB"
+        self.need_scratch(((2 * row_length + QNN_SPARE_BYTES) // CACHE_LINE + 1) * 2 * CACHE_LINE)
 
     cdef void run_stretch(self, const Context* context, const Position* at,
                           ptrdiff_t count) noexcept nogil:

@@ -4,11 +4,18 @@ import math
 
 from qnn.runtime import native
 from qnn.runtime.schedule import Schedule
+from qnn.runtime.sizes import derive_sizes
 from qnn.runtime.view import View, dense_strides, loop_nest
 
 # A tile this long hides the cost of a kernel call, and stays in L1.
 TILE_BYTES = 4096
 VECTOR = 64
+
+
+def _tile_length(period: int, itemsize: int) -> tuple[int]:
+    whole_vectors = math.lcm(period, VECTOR)
+    unit = whole_vectors if whole_vectors * itemsize <= 4 * TILE_BYTES else period
+    return (max(TILE_BYTES // itemsize // unit, 1) * unit,)
 
 
 def emit_broadcast(
@@ -28,9 +35,7 @@ def emit_broadcast(
         return schedule.rows(step, kernel, output, a, b)
     if not a.is_dense(output.order):
         a = schedule.copy(a, output.order)
-    whole_vectors = math.lcm(period, VECTOR)
-    unit = whole_vectors if whole_vectors * itemsize <= 4 * TILE_BYTES else period
-    step.repeat(period, max(TILE_BYTES // itemsize // unit, 1) * unit, itemsize)
+    step.repeat(period, derive_sizes(_tile_length, period, itemsize)[0], itemsize)
     dense = [dense_strides(shape, view.dtype.itemsize) for view in (output, a)]
     step.loop_over(shape, [*dense, strides], unit=256)
     schedule.emit(step, kernel, output, a, b, takes_followers=True)

@@ -8,7 +8,8 @@ cdef class ChannelLookupStep(LoopStep):
 
     def __init__(self, isa, tables, channel_stride):
         self.tables = <uint8_t*>self.keep(tables, np.uint8)
-        self.channels, self.channel_stride = len(tables), channel_stride
+        self.types, self.channels = "BB", len(tables)
+        self.set(&self.channel_stride, channel_stride)
 
     cdef void run_stretch(self, const Context* context, const Position* at,
                           ptrdiff_t count) noexcept nogil:

@@ -14,23 +14,30 @@ cdef class WinogradStep(PanelStep):
     cdef ptrdiff_t height, width, top, left, output_height, output_width, depth
     cdef ptrdiff_t table_bytes, tile_bytes, point_bytes, sum_bytes
 
-    def set_image(self, input_size, corner, output_size, depth, padding):
-        """`depth` counts the input channels that the tile multiplies, `padding` holds as many."""
-        cdef int point
-        self.height, self.width = input_size
-        self.top, self.left = corner
-        self.output_height, self.output_width = output_size
-        self.depth, self.padding = depth, <uint8_t*>self.keep(padding, np.uint8)
+    def set_image(self, input_shape, pixel_strides, corner, output_size, padding):
+        """`input_shape` counts the channels that the tile multiplies; `padding` holds as many."""
+        height, width, self.depth = input_shape
+        top, left = corner
+        self.set(&self.height, height)
+        self.set(&self.width, width)
+        self.set(&self.top, top)
+        self.set(&self.left, left)
+        self.set(&self.output_height, output_size[0])
+        self.set(&self.output_width, output_size[1])
+        self.types, self.padding = "BB", <uint8_t*>self.keep(padding, np.uint8)
         for point in range(36):
-            self.pixels[point] = ((point // 6 - self.top) * self.loop.strides[1][1]
-                                  + (point % 6 - self.left) * self.loop.strides[2][1]) // 4
-        self.table_bytes = round_up(2 * self.block_rows * sizeof(ptrdiff_t), CACHE_LINE)
-        self.tile_bytes = 2 * round_up(depth, QNN_WINOGRAD_CHANNELS)
-        # An odd number of cache lines keeps the 36 points in different cache sets.
-        self.point_bytes = self.block_rows * self.tile_bytes | CACHE_LINE
+            self.set(&self.pixels[point],
+                     (point // 6 - top) * pixel_strides[0] + (point % 6 - left) * pixel_strides[1])
+
+    def set_blocks(self, tiles):
+        self.tile_bytes = 2 * round_up(self.depth, QNN_WINOGRAD_CHANNELS)
         self.sum_bytes = 4 * self.tile.columns
-        self.scratch_bytes = (self.table_bytes + 36 * self.point_bytes
-                              + self.block_rows * (36 * self.sum_bytes + CACHE_LINE))
+        tables = (2 * tiles * sizeof(ptrdiff_t) + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE
+        # An odd number of cache lines keeps the 36 points in different cache sets.
+        point = tiles * self.tile_bytes // (2 * CACHE_LINE) * (2 * CACHE_LINE) + CACHE_LINE
+        self.set(&self.table_bytes, tables)
+        self.set(&self.point_bytes, point)
+        self.need_scratch(tables + 36 * point + tiles * (36 * self.sum_bytes + CACHE_LINE))
 
     def pair(self, words, products):
         """`products` is the bias that pairing asks for, as [panel][point][column]."""

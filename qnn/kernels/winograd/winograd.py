@@ -12,6 +12,7 @@ from qnn.ops.requantization import Requantization
 from qnn.runtime import native
 from qnn.runtime.memory import aligned_memory
 from qnn.runtime.schedule import Schedule
+from qnn.runtime.sizes import least, most
 from qnn.runtime.view import View
 
 GEOMETRY = Geometry(kernel=(3, 3), stride=(1, 1), dilation=(1, 1))
@@ -62,7 +63,7 @@ def estimate(isa: native.InstructionSet, inputs: int, result: View) -> tuple[flo
     input_cycles = tiles * round_up(inputs, native.WINOGRAD_CHANNELS) * INPUT_CYCLES
     output_cycles = tiles * outputs * OUTPUT_CYCLES
     # Prefetching hides most of the shorter of the two.
-    shorter, longer = sorted([multiplying, passes * reading])
+    shorter, longer = least(multiplying, passes * reading), most(multiplying, passes * reading)
     return longer + shorter / 3 + input_cycles + output_cycles, reading, input_cycles
 
 
@@ -115,18 +116,21 @@ class Winograd:
         read = round_up(self.matrix.run_length, native.WINOGRAD_CHANNELS)
         x = schedule.with_slack(schedule.contiguous(x), read - inputs)
         grid, costs = _tile_grid(result), estimate(self.isa, inputs, result)
+        tiles = least(_block_tiles(tile, inputs, result.shape[-1]), math.prod(grid))
         step = native.WinogradStep(
             self.isa,
             self.matrix,
             with_spare_lanes(parameters, tile.lanes),
             grid,
             [(view.strides[0], 4 * view.strides[1], 4 * view.strides[2]) for view in (result, x)],
-            (min(_block_tiles(tile, inputs, result.shape[-1]), math.prod(grid)), TILE_UNIT),
+            (tiles, TILE_UNIT),
             costs,
         )
         corner = tuple(before for before, _ in padding)
         border = np.full(read, x.unsigned_zero_point, np.uint8)
-        step.set_image(x.shape[1:3], corner, result.shape[1:3], self.matrix.run_length, border)
+        image = (*x.shape[1:3], self.matrix.run_length)
+        step.set_image(image, x.strides[1:3], corner, result.shape[1:3], border)
+        step.set_blocks(tiles)
         shape = f"{tile.rows}x{tile.columns}"
         if self.pair_products is not None:
             shape = "paired"

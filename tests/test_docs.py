@@ -15,7 +15,7 @@ from PIL import Image
 
 import qnn
 from qnn.cli import main
-from tests.support import small_models
+from tests.support import caffe2_nets, small_models
 from tests.support.onnx_models import floats
 
 ROOT = Path(__file__).parents[1]
@@ -44,6 +44,7 @@ def files(tmp_path_factory):
     small_models.quantized(folder).save(folder / "model.onnx")  # and float.onnx
     small_models.write_tflite(folder / "model.tflite")
     small_models.write_streaming_tflite(folder / "stream.tflite")
+    caffe2_nets.classifier().save(folder)
     (folder / "photos").mkdir()
     for seed, name in enumerate(("photo.jpg", "photos/a.jpg", "photos/b.png")):
         Image.fromarray(small_models.photo(48, 64, seed)).save(folder / name)

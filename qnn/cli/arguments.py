@@ -74,9 +74,14 @@ def make_parser() -> argparse.ArgumentParser:
         child = commands.add_parser(function.__name__, help=summary, description=summary)
         child.set_defaults(command=function)
         add, count = child.add_argument, "?" if model_is_optional else None
-        add("model", type=Path, nargs=count, help="an .onnx, .tflite or .qnn file")
+        add("model", type=Path, nargs=count, help="an .onnx, .tflite, .qnn or Caffe2 .pb file")
         add("--json", action="store_true", help="print the result as JSON")
         add("--threads", type=_positive, metavar="N", help="(default: the cores available)")
+        add = child.add_argument_group("reading the model").add_argument
+        add("--init-net", type=Path, metavar="FILE", help="Caffe2's weights, if not beside the net")
+        add("--signature", metavar="NAME", help="which of a TFLite file's (default: the first)")
+        state = "make a TFLite file's state inputs and outputs, or start each call afresh"
+        add("--carry-state", action=argparse.BooleanOptionalAction, help=state)
         return child
 
     files = "an image, an .npy or .npz file, or a folder of them"

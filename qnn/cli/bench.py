@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from qnn.cli.files import check_target
+from qnn.cli.files import check_target, load_model
 from qnn.cli.inputs import Batch, random_inputs
 from qnn.cli.result import Result
 from qnn.formats.atomic import atomic_write
-from qnn.formats.loading import load
 from qnn.model import Model
 from qnn.model.report import Profile
 from qnn.runtime import settings
@@ -28,7 +27,7 @@ def bench(options: argparse.Namespace) -> Result:
     """Time a model on random inputs."""
     if options.trace:
         check_target(options.trace, [".json"], options.model)
-    model = load(options.model, options.threads)
+    model = load_model(options)
     inputs = random_inputs(model, options.shape)
     times = 1e3 * np.array(_time_calls(model, inputs, options.runs))
     latency = {name: float(np.percentile(times, rank)) for name, rank in PERCENTILES.items()}

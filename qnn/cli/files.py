@@ -1,5 +1,6 @@
 """The files that a command line names: which to read, and which may be written."""
 
+import argparse
 import stat
 from collections import Counter
 from collections.abc import Sequence
@@ -9,6 +10,13 @@ from pathlib import Path
 from qnn import images
 from qnn.cli.result import tell
 from qnn.formats.atomic import check_writable
+from qnn.formats.loading import load
+from qnn.model import Model
+
+
+def load_model(options: argparse.Namespace) -> Model:
+    names = "carry_state", "init_net", "signature"
+    return load(options.model, options.threads, **{name: getattr(options, name) for name in names})
 
 
 def is_array(path: Path) -> bool:

@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
+from qnn.cli.files import load_model
 from qnn.cli.inputs import random_inputs
 from qnn.cli.result import Result
-from qnn.formats.loading import load
 from qnn.graph.ir import TensorInfo
 from qnn.model.inputs import default_shape
 from qnn.runtime import native, settings
@@ -42,7 +42,7 @@ def _tensor(info: TensorInfo) -> dict[str, Any]:
 
 
 def _model(options: argparse.Namespace) -> Result:
-    model = load(options.model, options.threads)
+    model = load_model(options)
     is_planned = options.shape or None not in map(default_shape, model.inputs)
     inputs = random_inputs(model, options.shape) if is_planned else ()
     summary, steps = model.summary(*inputs), model.profile(*inputs, repeats=1) if inputs else None

@@ -11,12 +11,11 @@ import numpy as np
 
 from qnn.arrays import Array
 from qnn.calibration.samples import progress
-from qnn.cli.files import find_files, output_files
+from qnn.cli.files import find_files, load_model, output_files
 from qnn.cli.inputs import Batch, Reader
 from qnn.cli.labels import read_labels
 from qnn.cli.result import Result, describe_error, json_number
 from qnn.formats.atomic import atomic_write
-from qnn.formats.loading import load
 from qnn.model import Model
 from qnn.operations.normalization import softmax
 from qnn.tables import printable
@@ -27,7 +26,7 @@ Entry = dict[str, Any]
 
 def run(options: argparse.Namespace) -> Iterator[Result]:
     """Run a model on images or arrays, and show the top classes or describe the outputs."""
-    model, (files, errors) = load(options.model, options.threads), find_files(options.inputs)
+    model, (files, errors) = load_model(options), find_files(options.inputs)
     reader = Reader(model, files, options)
     targets = output_files(files, options.output, len(model.outputs)) if options.output else {}
     labels = functools.cache(

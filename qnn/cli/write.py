@@ -8,13 +8,12 @@ from typing import Any
 
 from qnn.arrays import ceil_div
 from qnn.calibration import compare, quantize_model
-from qnn.cli.files import check_target, find_files
+from qnn.cli.files import check_target, find_files, load_model
 from qnn.cli.inputs import Batch, Reader
 from qnn.cli.pictures import image_options, preprocessing
 from qnn.cli.result import Result, json_number
 from qnn.errors import import_extra
 from qnn.formats.atomic import atomic_write
-from qnn.formats.loading import load
 from qnn.model import Model
 from qnn.tables import printable
 
@@ -29,7 +28,7 @@ def quantize(options: argparse.Namespace) -> Result:
     if options.plot:
         check_target(options.plot, (".png", ".svg", ".pdf"), options.model)
         import_extra("matplotlib", "plot").use("agg")
-    source, (found, unreadable) = load(options.model, options.threads), find_files(options.samples)
+    source, (found, unreadable) = load_model(options), find_files(options.samples)
     if unreadable:
         raise unreadable[0]
     files = list(found)
@@ -58,7 +57,7 @@ def quantize(options: argparse.Namespace) -> Result:
 def convert(options: argparse.Namespace) -> Result:
     """Write a model as .qnn or .onnx. With image options, the new one takes uint8 pixels."""
     check_target(options.output, MODEL_SUFFIXES, options.model)
-    model = load(options.model, options.threads)
+    model = load_model(options)
     if image_options(options):
         if not model.inputs:
             raise ValueError("the image options need a model with an input")

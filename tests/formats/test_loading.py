@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import qnn
+from qnn.formats.caffe2_import import builder as caffe2
 from qnn.formats.onnx_import import CONVERTERS
 from qnn.formats.tflite_import.builder import TRANSLATORS
 from tests.support.onnx_models import floats, one_node
@@ -101,11 +102,12 @@ def test_paths_that_lead_to_no_model(tmp_path):
 def test_a_missing_extra_gives_its_install_command(contents, tmp_path):
     for suffix, content in contents.items():
         (tmp_path / f"model{suffix}").write_bytes(content)
+    (tmp_path / "model.pb").write_bytes(b"net")
     code = """
 import sys
 sys.modules.update(dict.fromkeys(["onnx", "google", "tflite", "flatbuffers", "torch"]))
 import qnn
-for attempt in ("qnn.load(path + '.onnx')", "qnn.load(path + '.tflite')",
+for attempt in ("qnn.load(path + '.onnx')", "qnn.load(path + '.tflite')", "qnn.load(path + '.pb')",
                 "qnn.from_torch(abs, 1)", "import qnn.backend"):
     try:
         exec(attempt, {"qnn": qnn, "path": sys.argv[1]})
@@ -114,7 +116,7 @@ for attempt in ("qnn.load(path + '.onnx')", "qnn.load(path + '.tflite')",
 """
     output = subprocess.check_output([sys.executable, "-c", code, tmp_path / "model"], text=True)
     commands = [line.partition("pip install ")[2] for line in output.splitlines()]
-    assert commands == ['".[onnx]"', '".[tflite]"', '".[torch]"', '".[onnx]"']
+    assert commands == ['".[onnx]"', '".[tflite]"', '".[caffe2]"', '".[torch]"', '".[onnx]"']
 
 
 def test_one_error_lists_every_unsupported_tflite_operator(tmp_path):
@@ -130,6 +132,10 @@ def test_one_error_lists_every_unsupported_tflite_operator(tmp_path):
 
 def test_docs_list_exactly_the_supported_tflite_operators():
     assert documented_operators("formats.md") == set(TRANSLATORS)
+
+
+def test_docs_list_exactly_the_supported_caffe2_operators():
+    assert documented_operators("caffe2.md") == set(caffe2.TRANSLATORS)
 
 
 def test_docs_list_exactly_the_supported_onnx_operators():

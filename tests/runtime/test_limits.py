@@ -23,7 +23,7 @@ from tests.support.workers import OUTPUT, block, convolution, image
 MB = 1 << 20
 
 
-@pytest.mark.parametrize("suffix", ["onnx", "qnn", "tflite"])
+@pytest.mark.parametrize("suffix", ["onnx", "qnn", "tflite", "pb"])
 def test_damaged_files_give_a_result_or_a_clear_error(tmp_path, suffix):
     def child():
         outcomes, faults = fuzz.fuzz(tmp_path / f"case.{suffix}", range(300), *formats[suffix])

@@ -128,6 +128,12 @@ def damage_tflite(rng, model):
     return pack_tflite(model)
 
 
+def damage_caffe2(rng, net):
+    tree = _message_tree(net)
+    damage_tree(rng, tree)
+    return type(net)(**tree).SerializeToString()
+
+
 def damage_qnn(rng, contents):
     """The checksum is made right again, or it would stop every case."""
     magic, version, _, header_size, _ = qnn_file.PREFIX.unpack_from(contents)
@@ -157,6 +163,7 @@ def corpus(folder, large=False):
         "onnx": (models, onnx.ModelProto.SerializeToString, damage_onnx),
         "qnn": ([saved[id(model)] for model in models], bytes, damage_qnn),
         "tflite": (fuzz_models.tflite_models(), pack_tflite, damage_tflite),
+        "pb": (fuzz_models.caffe2_models(), lambda net: net.SerializeToString(), damage_caffe2),
     }
 
 
@@ -218,7 +225,7 @@ def fuzz(path, numbers, models, write, damage):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("formats", nargs="*", default=["onnx", "qnn", "tflite"])
+    parser.add_argument("formats", nargs="*", default=["onnx", "qnn", "tflite", "pb"])
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--count", type=int, default=20_000, help="cases for each format")
     options, failed = parser.parse_args(), False

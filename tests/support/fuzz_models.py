@@ -8,6 +8,7 @@ from onnx import helper
 
 import qnn
 from qnn.formats.onnx_import import graph_from_onnx
+from tests.support.caffe2_nets import Caffe2Nets, classifier
 from tests.support.onnx_models import bytes_, floats, make_model
 from tests.support.random_graphs import RandomNetwork
 from tests.support.small_models import write_float_onnx
@@ -129,3 +130,23 @@ def tflite_models():
         file.op("SOFTMAX", [y], file.output(shape, "int8", 1 / 256, -128), "Softmax", beta=1.0)
         models.append(file.model)
     return models
+
+
+def caffe2_models():
+    """Each is one net that holds its fills too."""
+    plain = Caffe2Nets()
+    for name, shape in {"w": (4, 3, 3, 3), "b": (4,), "m": (4, 4)}.items():
+        plain.fill(name, np.abs(floats(*shape)))
+    plain.op("Conv", "x w b", "a", kernels=[3, 3], pads=[1] * 4, dilation=1, group=1)
+    plain.op("SpatialBN", "a b b b b", "a", is_test=1, epsilon=0.1)
+    plain.op("Mul", "a b", "a", broadcast=1, axis=1)
+    plain.op("LRN", "a", "a", size=3, alpha=0.1, beta=0.5)
+    plain.op("Slice", "a", "a", starts=[0, 0, 1, 0], ends=[-1] * 4)
+    plain.op("AveragePool", "a", "a", kernel=2, stride=2, pad=0)
+    plain.op("Transpose", "a", "a", axes=[0, 2, 3, 1])
+    plain.op("Reshape", "a", "a old", shape=[-1, 4])
+    plain.op("FC", "a m b", "a", axis=1)
+    plain.op("Softmax", "a", "y", axis=1)
+    for nets in (pairs := [plain, classifier()]):
+        nets.init.MergeFrom(nets.predict)
+    return [nets.init for nets in pairs]

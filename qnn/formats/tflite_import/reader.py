@@ -46,8 +46,8 @@ def read_tflite(
     if carry_state is None and not b.streaming.isdisjoint(changed):
         raise ModelError(
             f"{path} is a streaming model, which keeps state from call to call. Load it with "
-            "carry_state=True (--carry-state in the command) and call model.stream(), or with "
-            "carry_state=False to start each call afresh"
+            "carry_state=True and call model.stream(), or with carry_state=False to start each "
+            "call afresh; the command has --carry-state and --no-carry-state"
         )
     return b.graph
 

@@ -141,15 +141,43 @@ class Step:
 class LoopStep(Step):
     def loop_over(self, shape: Shape, operand_strides: Sequence[Shape], unit: int = 1) -> None: ...
 
-class RowStep(LoopStep):
+CHAIN_TILES: int
+
+class RowStep(Step):
+    block: int
+    leader_shift: int
     def __init__(self, isa: InstructionSet, kernel: str, parameters: Any = None) -> None: ...
-    def repeat(self, period: int, tile_length: int, itemsize: int) -> None: ...
+    def cover(self, size: int, itemsizes: Sequence[int]) -> None: ...
+    def walk(self, index: int, shape: Sequence[int], strides: Sequence[int]) -> None: ...
+    def use_tile(self, index: int, tile: int) -> None: ...
+
+class RowParametersStep(LoopStep):
+    def __init__(self, isa: InstructionSet, kernel: str) -> None: ...
+
+class WholeRowStep(LoopStep):
+    def __init__(
+        self,
+        isa: InstructionSet,
+        kernel: str,
+        length: int,
+        result_bytes: int,
+        divisor: float = 1,
+        epsilon: float = 0,
+    ) -> None: ...
+
+class ColumnStep(LoopStep):
+    def __init__(
+        self, isa: InstructionSet, kernel: str, rows: int, stride: int, divisor: int
+    ) -> None: ...
+
+class GatherStep(LoopStep):
+    def __init__(self, isa: InstructionSet, length: int, stride: int, run_bytes: int) -> None: ...
 
 class CopyStep(LoopStep):
     def __init__(self, isa: InstructionSet, run_bytes: int) -> None: ...
 
 class TransposeStep(LoopStep):
-    def __init__(self, isa: InstructionSet, rows: int, row_stride: int) -> None: ...
+    def __init__(self, isa: InstructionSet, rows: int, row_stride: int, itemsize: int) -> None: ...
 
 class ChannelLookupStep(LoopStep):
     def __init__(self, isa: InstructionSet, tables: Array, channel_stride: int) -> None: ...

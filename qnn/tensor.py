@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from qnn.arrays import Array, DType, Shape, check_shape
-from qnn.kernels.rows.broadcast import emit_broadcast
 from qnn.runtime import native, settings
 from qnn.runtime.cache import Binder, ProgramCache
 from qnn.runtime.link import Template
@@ -215,10 +214,10 @@ def _emit_conversion(schedule: Schedule, x: View, table: View, dtype: DType) -> 
         each = native.RowStep(
             schedule.isa, f"{kernel}_channels", struct.pack("2i", limits.min, limits.max)
         )
-        return emit_broadcast(schedule, each, kernel, replace(result, flipped=False), x, table)
+        return schedule.rows(each, kernel, replace(result, flipped=False), x, table)
     x = x if x.is_dense(x.order) else schedule.copy(x, x.order)
     operands = (result, x, table.broadcast_to(x.shape))
-    step = native.RowStep(schedule.isa, kernel)
+    step = native.RowParametersStep(schedule.isa, kernel)
     step.loop_over(*loop_nest(*operands), unit=256)
     schedule.emit(step, kernel, *operands, cycles=x.size / 2, takes_followers=True)
     return result

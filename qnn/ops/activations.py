@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from qnn import functions
 from qnn.arrays import Array
-from qnn.kernels.rows.broadcast import emit_broadcast
 from qnn.ops.arguments import as_multiplier, check_number, frozen
 from qnn.ops.base import Operator
 from qnn.ops.requantization import Output, check_output
@@ -243,4 +242,4 @@ class PReLU(Operator):
             "prelu",
             struct.pack("2Bf3B0f", x.unsigned_zero_point, 0, multiplier, *limits),
         )
-        return emit_broadcast(schedule, step, "prelu", result, schedule.unsigned(x), slopes)
+        return schedule.rows(step, "prelu", result, schedule.unsigned(x), slopes)

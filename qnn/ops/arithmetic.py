@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from qnn.arrays import Array
-from qnn.kernels.rows.broadcast import emit_broadcast
 from qnn.ops.arguments import as_multiplier
 from qnn.ops.base import Operator
 from qnn.ops.requantization import Activation, Output, check_output
@@ -56,7 +55,7 @@ class Binary(Operator):
         larger, smaller = (b, a) if swapped else (a, b)
         result = self.output.new(schedule, a, shape, larger.broadcast_to(shape).order)
         step = self._step(schedule, larger, smaller, result, swapped)
-        return emit_broadcast(schedule, step, type(self).__name__.lower(), result, larger, smaller)
+        return schedule.rows(step, type(self).__name__.lower(), result, larger, smaller)
 
 
 class Add(Binary):
@@ -121,6 +120,4 @@ def emit_scale_and_shift(
         "scale_and_shift",
         struct.pack("2Bf3B0f", x.unsigned_zero_point, 0, 0, *output.range(result)),
     )
-    return emit_broadcast(
-        schedule, step, "scale_and_shift", result, schedule.unsigned(x), constants
-    )
+    return schedule.rows(step, "scale_and_shift", result, schedule.unsigned(x), constants)

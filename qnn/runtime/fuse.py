@@ -1,6 +1,6 @@
 """Task: a step with its operands. Fusion is a pass over a list of them."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from qnn.runtime import native
@@ -18,6 +18,8 @@ class Task:
     multiply_adds: int
     takes_followers: bool
     followers: list["Task"] = field(default_factory=list)
+    homes: dict[Buffer, Buffer] = field(default_factory=dict)
+    """The buffers of the chain that need no memory of their own, and those that stand for them."""
 
     @property
     def output(self) -> View:
@@ -32,29 +34,80 @@ class Task:
         return [self, *self.followers]
 
 
-def _can_follow(task: Task, produced: Buffer) -> bool:
-    """Whether `task` maps `produced` to its output byte for byte, at equal offsets."""
-    if not isinstance(task.step, native.RowStep) or not task.output.fills_buffer:
+def _is_flat(view: View, task: Task) -> bool:
+    """Whether an input of a row task holds each element at the place where the output does."""
+    shape, (_, strides) = loop_nest(task.output, view)
+    return view.fills_buffer and len(shape) == 1 and strides[0] == view.dtype.itemsize
+
+
+def _can_follow(task: Task, leader: Task) -> bool:
+    """Whether `task` can compute each block of its output as soon as the chain has that block."""
+    if not (isinstance(task.step, native.RowStep) and leader.takes_followers):
         return False
-    own = [view for view in task.inputs if view.buffer is produced]
-    flat = all(strides == (1,) for strides in loop_nest(*task.operands)[1])
-    return flat and bool(own) and all(view.fills_buffer for view in own)
+    made = {link.output.buffer for link in leader.chain}
+    unfinished = {view.buffer for view in leader.outputs[1:]}
+    if not leader.output.fills_buffer or any(view.buffer in unfinished for view in task.inputs):
+        return False
+    own = [view for view in task.inputs if view.buffer in made]
+    if not own:  # it may still feed the next link, as the second operand of a sum does
+        return task.output.shape == leader.chain[-1].output.shape
+    return all(_is_flat(view, task) for view in own)
+
+
+def _connect(leader: Task, users: dict[Buffer, set[Task]]) -> None:
+    """Keep the results that only a chain reads out of memory."""
+    chain = leader.chain
+    places = {link: place for place, link in enumerate(chain)}
+    last_read = {
+        buffer: max(places[user] for user in users[buffer])
+        for buffer in (link.output.buffer for link in chain[:-1])
+        if buffer.slot is None and users[buffer] <= places.keys()
+    }
+    tiles: dict[Buffer, int] = {}
+    free, stored = list(range(native.CHAIN_TILES)), []
+    links = [(link, link.step) for link in chain if isinstance(link.step, native.RowStep)]
+    for link, step in links:
+        spent = {}  # a kernel may write over an input of the same itemsize
+        for index, view in enumerate(link.inputs, 1):
+            if view.buffer in tiles:
+                step.use_tile(index, tiles[view.buffer])
+                if last_read[view.buffer] == places[link]:
+                    spent[tiles[view.buffer]] = view.dtype.itemsize == link.output.dtype.itemsize
+        free += [tile for tile, fits in spent.items() if fits]
+        if link.output.buffer in last_read and free:
+            tiles[link.output.buffer] = free.pop()
+            step.use_tile(0, tiles[link.output.buffer])
+        else:
+            stored.append(link)
+        free += [tile for tile, fits in spent.items() if not fits]
+    first, produced = links[0][1], leader.output
+    first.block = min(step.block for _, step in links)
+    leader.homes = dict.fromkeys(tiles, chain[-1].output.buffer)
+    if first is leader.step:
+        return
+    first.leader_shift = produced.dtype.itemsize.bit_length() - 1
+    for link in stored if produced.buffer in last_read else ():
+        after = places[link] >= last_read[produced.buffer]
+        if after and link.output.dtype.itemsize == produced.dtype.itemsize:
+            leader.homes[produced.buffer] = link.output.buffer
+            return
 
 
 def fuse(tasks: list[Task]) -> list[Task]:
-    """Let element-wise tasks work in place on each block that the task before them finishes.
+    """Let element-wise tasks work on each block that the task before them finishes, within L1.
 
-    They are the same kernels on the same bytes, so fusion cannot change a result.
+    They are the same kernels on the same values, so fusion cannot change a result.
     """
-    users = Counter(buffer for task in tasks for buffer in {view.buffer for view in task.operands})
+    users: dict[Buffer, set[Task]] = defaultdict(set)
     fused: list[Task] = []
     for task in tasks:
-        if fused and fused[-1].takes_followers:
-            last = fused[-1].chain[-1]
-            produced = last.output.buffer
-            private = produced.slot is None and users[produced] == 2 and last.output.fills_buffer
-            if private and _can_follow(task, produced):
-                fused[-1].followers.append(task)
-                continue
-        fused.append(task)
+        for view in task.operands:
+            users[view.buffer].add(task)
+        if fused and _can_follow(task, fused[-1]):
+            fused[-1].followers.append(task)
+        else:
+            fused.append(task)
+    for task in fused:
+        if task.followers:
+            _connect(task, users)
     return fused

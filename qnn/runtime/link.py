@@ -37,10 +37,8 @@ class Template(native.Template):
         lives: dict[Buffer, tuple[int, int]] = {}
         operands = []
         for index, task in enumerate(self.tasks):
-            # Fused steps work in the memory of the last one's result.
-            homes = {link.output.buffer: task.chain[-1].output.buffer for link in task.chain}
             for view in (view for link in task.chain for view in link.operands):
-                buffer = homes.get(view.buffer, view.buffer)
+                buffer = task.homes.get(view.buffer, view.buffer)
                 lives[buffer] = (lives.get(buffer, (index,))[0], index)
                 operands.append((buffer, tape.entry(view.offset)))
         buffers = sorted(lives, key=lambda b: (b.slot is not None, b.constant is not None))

@@ -13,8 +13,6 @@ from qnn.runtime.view import INT8, Buffer, View, dense_strides, loop_nest
 
 BYTES_PER_CYCLE = 8  # what one core moves beyond its L2 cache
 ROW_BYTES_PER_CYCLE = 16  # what a typical element-wise kernel reads and writes
-# Below this many contiguous bytes, a call for each row costs more than a copy that joins them.
-SHORT_ROW = 16
 
 
 class Schedule:
@@ -87,7 +85,7 @@ class Schedule:
             cycles = sum(view.size * view.dtype.itemsize for view in operands) / ROW_BYTES_PER_CYCLE
         step.operand_count = len(operands)
         step.complaint = f"node {self.name!r} cannot run: {step.complaint}"
-        details = (cycles, multiply_adds, takes_followers and output.dtype.itemsize == 1)
+        details = (cycles, multiply_adds, takes_followers)
         self.tasks.append(Task(step, kernel, self.name, outputs, inputs, *details))
 
     def mark(self) -> int:
@@ -96,25 +94,38 @@ class Schedule:
     def undo(self, mark: int) -> None:
         del self.tasks[mark:]
 
-    def rows(self, step: native.RowStep, kernel: str, output: View, *inputs: View) -> View:
-        """Append an element-wise step. Its inputs broadcast to `output`, which is returned."""
+    def rows(
+        self,
+        step: native.RowStep,
+        kernel: str,
+        output: View,
+        *inputs: View,
+        cycles: float | None = None,
+    ) -> View:
+        """Append an element-wise step, and return the fresh `output`. Inputs broadcast to it."""
+        assert output.fills_buffer, kernel
         inputs = tuple(self._along_rows(x.broadcast_to(output.shape), output) for x in inputs)
-        step.loop_over(*loop_nest(output, *inputs), unit=256)
-        self.emit(step, kernel, output, *inputs, takes_followers=True)
+        step.cover(output.size, [x.dtype.itemsize for x in (output, *inputs)])
+        for index, x in enumerate(inputs, 1):
+            shape, (_, strides) = loop_nest(output, x)
+            if strides != (x.dtype.itemsize,):
+                step.walk(index, shape, strides)
+        self.emit(step, kernel, output, *inputs, cycles=cycles, takes_followers=True)
         return output
 
     def _along_rows(self, x: View, output: View) -> View:
-        shape, (_, strides) = loop_nest(output, x)
-        if strides[-1] == x.dtype.itemsize and (len(shape) == 1 or shape[-1] >= SHORT_ROW):
+        """Return `x` with an innermost loop that is contiguous or repeats one element."""
+        _, (_, strides) = loop_nest(output, x)
+        if strides[-1] in (0, x.dtype.itemsize):
             return x
-        return self.copy(x, output.order)
+        own = tuple(n if stride else 1 for n, stride in zip(x.shape, x.strides, strict=True))
+        return self.copy(replace(x, shape=own), output.order).broadcast_to(x.shape)
 
     def copy_into(self, target: View, source: View) -> None:
-        """Copy between views of equal shape and dtype; flipping needs a target with rows."""
+        """Copy between views of equal shape and dtype. Only a fresh target can differ in flip."""
         if target.flipped != source.flipped:
-            self.rows(
-                native.RowStep(self.isa, "clamp", bytes([128, 0, 255])), "flip", target, source
-            )
+            flip = native.RowStep(self.isa, "clamp", bytes([128, 0, 255]))
+            self.rows(flip, "flip", target, source)
             return
         shape, strides = loop_nest(target, source)
         itemsize = source.dtype.itemsize
@@ -125,9 +136,9 @@ class Schedule:
             else:
                 step, unit = native.CopyStep(self.isa, shape[-1] * itemsize), 1
                 shape, strides = shape[:-1], [each[:-1] for each in strides]
-        elif itemsize == strides[0][-1] == 1 and 1 in strides[1]:
-            step, unit = native.TransposeStep(self.isa, shape[-1], strides[1][-1]), 64
-            columns = strides[1].index(1)
+        elif itemsize in (1, 4) and strides[0][-1] == itemsize and itemsize in strides[1]:
+            step, unit = native.TransposeStep(self.isa, shape[-1], strides[1][-1], itemsize), 64
+            columns = strides[1].index(itemsize)
             axes = [*(axis for axis in range(len(shape) - 1) if axis != columns), columns]
             shape, *strides = (tuple(each[axis] for axis in axes) for each in (shape, *strides))
         else:
@@ -170,7 +181,7 @@ class Schedule:
         return view
 
     def pad(self, x: View, widths: Sequence[tuple[int, int]], byte: int) -> View:
-        """Return 8-bit `x`, contiguous, with (before, after) more of `byte` on each axis."""
+        """Return `x`, contiguous, with (before, after) more of `byte` on each axis."""
         padded = [axis for axis, pair in enumerate(widths) if any(pair)]
         if not padded:
             return x

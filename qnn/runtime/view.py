@@ -14,7 +14,8 @@ from qnn.arrays import DType, Shape
 from qnn.runtime.sizes import clamp, is_free, most
 
 UINT8, INT8 = np.dtype(np.uint8), np.dtype(np.int8)
-INT32, FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
+INT32, INT64, BOOL = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.bool_)
+FLOAT32, FLOAT16 = np.dtype(np.float32), np.dtype(np.float16)
 
 
 @dataclass(eq=False)

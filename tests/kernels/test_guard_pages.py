@@ -13,10 +13,13 @@ from numpy.lib.array_utils import byte_bounds
 import qnn
 from qnn import QTensor, ops
 from qnn.graph.ir import Graph, TensorInfo
+from qnn.kernels.copies.gather import emit_gather
+from qnn.kernels.reductions.lines import emit_reduction
 from qnn.kernels.winograd import winograd
 from qnn.ops.convolution import REAL
 from qnn.runtime import native
 from qnn.runtime.link import Template
+from tests.support.emitted import run_emitted
 from tests.support.layers import random_bytes, random_tensor, random_weight
 from tests.support.processes import in_fork
 from tests.support.random_graphs import RandomNetwork
@@ -100,6 +103,14 @@ def one_node(op, x, *constants, quantized=False, **attrs):
     return qnn.Model(graph)(x)
 
 
+def emitted(emit, *arguments):
+    def on_views(schedule, *views):
+        each = iter(views)
+        return emit(schedule, *(next(each) if isinstance(x, np.ndarray) else x for x in arguments))
+
+    run_emitted(on_views, *(x for x in arguments if isinstance(x, np.ndarray)))
+
+
 @functools.cache
 def pixel_model(isa):
     model = qnn.trace(ops.Quantize(0.02, 128), floats(1, 4, 4, 3))
@@ -118,6 +129,10 @@ CASES = {
     "mul": lambda n: ops.Mul(**OUTPUT)(q(n), q(n)),
     "scale": lambda n: one_node("Mul", random_bytes(rng, (2, n)), floats(n), quantized=True),
     "prelu": lambda n: ops.PReLU(floats(n), **OUTPUT)(q(2, n)),
+    "rows of parameters": lambda n: qnn.quantize(floats(2, 200 + n), [1, 2], 0, axis=0),
+    "sums of rows": lambda n: emitted(emit_reduction, "sum", floats(2, n), [1]),
+    "sums of columns": lambda n: emitted(emit_reduction, "sum", floats(66 - n, n), [0]),
+    "gather": lambda n: emitted(emit_gather, floats(3, n), np.array([2, 0]), 0),
     "transpose": lambda n: ops.Concat()(q(17, n).transpose(), q(n, 18)),
     "concat": lambda n: ops.Concat()(q(2, n), q(2, n)),
     "shuffle": lambda n: ops.ChannelShuffle(2)(q(2, 2 * n)),

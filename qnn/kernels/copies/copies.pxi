@@ -23,14 +23,16 @@ cdef class TransposeStep(LoopStep):
     """The input is contiguous along the innermost loop, the output along a further axis."""
 
     cdef ptrdiff_t rows, row_stride
+    cdef qnn_transpose transpose
 
-    def __init__(self, isa, rows, row_stride):
+    def __init__(self, isa, rows, row_stride, itemsize):
+        self.transpose = self.kernels.transpose_words if itemsize == 4 else self.kernels.transpose
         self.set(&self.rows, rows)
         self.set(&self.row_stride, row_stride)
 
     cdef void run_stretch(self, const Context* context, const Position* at,
                           ptrdiff_t count) noexcept nogil:
-        self.kernels.transpose(
+        self.transpose(
             self.operand_at(context, at, 0), self.loop.strides[self.loop.rank - 1][0],
             self.operand_at(context, at, 1), self.row_stride, self.rows, count)
 

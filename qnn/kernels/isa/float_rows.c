@@ -1,4 +1,14 @@
 // The float kernels that map or reduce rows, at one width.
-#include "floats.h"
+// clang-format off: each header builds on those before it
+#include "../rows/floats.h"
+#include "../reductions/floats.h"
+#include "../copies/wide.h"
+// clang-format on
 
-void FLOAT_ENTRY(rows)(qnn_kernels *table) {}
+void FLOAT_ENTRY(rows)(qnn_kernels *table) {
+#define ENTER(name, types) table->name = name##_row;
+  QNN_FLOAT_MAPS(ENTER)
+  QNN_FLOAT_REDUCERS(ENTER)
+  table->fill_runs = fill_runs;
+  table->transpose_words = transpose_words;
+}

@@ -5,6 +5,7 @@
 #ifndef QNN_KERNELS_H
 #define QNN_KERNELS_H
 
+#include "../rows/names.h"
 #include "tiles.h"
 
 #define QNN_SPARE_BYTES 128
@@ -71,6 +72,10 @@ typedef struct {
   ptrdiff_t first, second, weight;
 } qnn_blend;
 
+// Row i of the output is column i of the input.
+typedef void (*qnn_transpose)(uint8_t *output, ptrdiff_t output_stride, const uint8_t *input,
+                              ptrdiff_t input_stride, ptrdiff_t rows, ptrdiff_t columns);
+
 // Each row kernel, with NumPy's codes for the types of its output and inputs; "." stands for any.
 // clang-format off
 #define QNN_ROW_KERNELS(X) \
@@ -81,9 +86,10 @@ typedef struct {
   X(prelu, "BBf") \
   X(scale_and_shift, "BBV") \
   X(quantize, "Bf") \
-  X(dequantize, "fB") \
+  X(dequantize, "f.") \
   X(quantize_channels, ".fV") \
-  X(dequantize_channels, "f.V")
+  X(dequantize_channels, "f.V") \
+  QNN_FLOAT_MAPS(X) QNN_FLOAT_REDUCERS(X) QNN_PLAIN_KERNELS(X)
 // clang-format on
 
 // What an instruction set leaves empty comes from the portable table. Byte tiles are optional.
@@ -99,9 +105,11 @@ typedef struct {
   // `count` runs of `bytes` each, from one stride to another.
   void (*copy_runs)(uint8_t *output, ptrdiff_t output_stride, const uint8_t *input,
                     ptrdiff_t input_stride, ptrdiff_t count, ptrdiff_t bytes);
-  // output[column * output_stride + row] = input[row * input_stride + column]
-  void (*transpose)(uint8_t *output, ptrdiff_t output_stride, const uint8_t *input,
-                    ptrdiff_t input_stride, ptrdiff_t rows, ptrdiff_t columns);
+  // Fill `count` consecutive runs of `bytes`, each with copies of one item of `size`. The output
+  // has QNN_SPARE_BYTES after it.
+  void (*fill_runs)(uint8_t *output, const uint8_t *input, ptrdiff_t input_stride, ptrdiff_t count,
+                    ptrdiff_t bytes, ptrdiff_t size);
+  qnn_transpose transpose, transpose_words;  // items of 1 byte, and of 4
   // output[planes * i] = a[i], output[planes * i + 1] = b[i] and so on, for rows of `count` that
   // the output joins. A third and a fourth plane follow `b` in memory as `b` follows `a`.
   void (*interleave)(uint8_t *output, const uint8_t *a, ptrdiff_t a_stride, const uint8_t *b,

@@ -19,6 +19,14 @@ cdef extern from "kernels/isa/kernels.h" nogil:
         float scale
         uint8_t zero_point, flip
 
+    ctypedef struct qnn_row_details:
+        const uint8_t* bias
+        float epsilon
+        ptrdiff_t divisor, rows, stride
+
+    ctypedef void (*qnn_transpose)(
+        uint8_t*, ptrdiff_t, const uint8_t*, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
+
     ctypedef struct qnn_kernels:
         qnn_gemm_kernel* gemm
         qnn_depthwise_kernel* depthwise
@@ -32,8 +40,9 @@ cdef extern from "kernels/isa/kernels.h" nogil:
             uint8_t*, const uint8_t*, const qnn_window*, const qnn_average*) noexcept nogil
         void (*copy_runs)(
             uint8_t*, ptrdiff_t, const uint8_t*, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
-        void (*transpose)(
-            uint8_t*, ptrdiff_t, const uint8_t*, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
+        void (*fill_runs)(
+            uint8_t*, const uint8_t*, ptrdiff_t, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
+        qnn_transpose transpose, transpose_words
         void (*interleave)(
             uint8_t*, const uint8_t*, ptrdiff_t, const uint8_t*, ptrdiff_t, ptrdiff_t,
             ptrdiff_t, int) noexcept nogil

@@ -1,6 +1,8 @@
 // Every kernel in plain C: the definition that the tuned ones must match, and their fallback.
 #include "kernels.h"
 #include "../rows/plain.h"
+#include "../rows/integers.h"
+#include "../reductions/integers.h"
 #include "../copies/transpose.h"
 
 QNN_INLINE uint8_t clamp_byte(int64_t value, uint8_t low, uint8_t high) {
@@ -147,4 +149,5 @@ const qnn_kernels qnn_portable = {
     .scale_and_shift = scale_and_shift,
     .quantize_channels = quantize_channels,
     .dequantize_channels = dequantize_channels,
-};
+#define ENTRY(name, types) .name = name##_row,
+    QNN_PLAIN_KERNELS(ENTRY)};

@@ -1,4 +1,4 @@
-"""Exact rewrites that bring the graphs of all importers to one form.
+"""Rewrites that bring the graphs of all importers to one form: exact rules, then `patterns`.
 
 Weights are never copied, and quantized weights stay integers behind their DequantizeLinear.
 """
@@ -12,6 +12,7 @@ import numpy as np
 from qnn.arrays import Array, Shape
 from qnn.errors import ModelError
 from qnn.graph.ir import Graph, Node
+from qnn.graph.patterns import PASSES, Finder
 from qnn.graph.ranks import Ranks
 from qnn.operations import MISFITS, MOVEMENT, evaluate, is_true, unguarded
 from qnn.operations.geometry import normal_axes, normal_axis, pad_pairs
@@ -35,13 +36,26 @@ Rewrite = list[Node] | None
 def simplify(graph: Graph) -> Graph:
     """Return an equivalent graph with the same inputs and outputs; `graph` must be valid."""
     budget = _SPARE + 2 * sum(value.size for value in graph.constants.values())
+    graph, budget = _settle(graph, budget)
+    finder = Finder(graph)
+    for searches in PASSES:
+        for search in searches:
+            search(finder)
+        if finder.replacements:
+            graph, budget = _settle(finder.rewritten(), budget)
+            finder = Finder(graph)
+    return graph
+
+
+def _settle(graph: Graph, budget: int) -> tuple[Graph, int]:
+    """Apply the rules until none does anything. Return what is left of the budget too."""
     graph = prune(graph)
     for _ in range(_MAX_ROUNDS):
         rewriter = _Rewriter(graph, budget)
         if not rewriter.run():
             break
         graph, budget = prune(rewriter.graph), rewriter.budget
-    return graph
+    return graph, budget
 
 
 def _renamed(node: Node, names: dict[str, str]) -> Node:

@@ -175,7 +175,7 @@ def test_masked_attention_stays_in_float_between_its_integer_layers():
         return add("Linear", add("MatMul", masked(add, scores), v), weights(4, 8))
 
     source, samples = float_model(build, x=("n", 9, 8)), batches(4, 9, 8)
-    with pytest.warns(UserWarning, match="NumPy float: .*Add node 'mask'"):
+    with pytest.warns(UserWarning, match="NumPy float: Attention node"):
         model = qnn.quantize_model(source, samples)
     assert not any(node.startswith("Linear") for node in model.fallbacks)
     assert accuracy(source, model, samples) > 28

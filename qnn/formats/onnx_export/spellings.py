@@ -131,6 +131,16 @@ def _adaptive_average_pool(graph: Graph, node: Node, rank: int | None) -> None:
         x = add("Einsum", x, weights, name=node.name, output=output, equation=equation)
 
 
+def _attention(graph: Graph, node: Node, rank: int | None) -> None:
+    """ONNX Runtime broadcasts a mask over samples and heads only."""
+    if mask := node.input(3):
+        queries, keys = (graph.add("Shape", x, start=-2, end=-1) for x in node.inputs[:2])
+        keys_or_one = np.array([1], np.int64) if node.input(4) else keys
+        mask = graph.add("Expand", mask, graph.add("Concat", queries, keys_or_one, axis=0))
+        node = replace(node, inputs=(*node.inputs[:3], mask, *node.inputs[4:]))
+    graph.nodes.append(node)
+
+
 def _pool(graph: Graph, node: Node, rank: int | None) -> None:
     """Turn `ceil_mode` into padding at the end, which is the same for inputs of every size."""
     attrs, x = dict(node.attrs), node.inputs[0]
@@ -185,6 +195,7 @@ def _dequantize(graph: Graph, node: Node, rank: int | None) -> None:
 _SPELLINGS: dict[str, Callable[[Graph, Node, int | None], None]] = {
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
     "AdaptiveAveragePool": _adaptive_average_pool,
+    "Attention": _attention,
     "ConstantOfShape": _constant_of_shape,
     "DequantizeLinear": _dequantize,
     "DynamicLinear": _linear,  # ONNX quantizes no rows on the fly, so its input stays float.

@@ -13,7 +13,7 @@ from qnn.arrays import Array
 from qnn.errors import ModelError
 from qnn.formats.onnx_import.tensors import dtype_of
 from qnn.graph.ir import Graph, Node, Operand
-from qnn.graph.ranks import Ranks
+from qnn.graph.sizes import Sizes
 from qnn.operations import reduction
 
 
@@ -22,7 +22,7 @@ class Operator:
     """An ONNX node on its way into a graph. Converters may change its inputs and attributes."""
 
     graph: Graph
-    ranks: Ranks
+    sizes: Sizes
     opset: int
     op: str
     name: str
@@ -130,7 +130,7 @@ def _group_normalization(node: Operator) -> None:
 
 
 def is_last_axis(node: Operator, axis: int) -> bool:
-    return axis == -1 or axis + 1 == node.ranks.of(node.inputs[0])
+    return axis == -1 or axis + 1 == node.sizes.rank(node.inputs[0])
 
 
 def _softmax(node: Operator) -> None:

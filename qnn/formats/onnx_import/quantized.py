@@ -34,7 +34,7 @@ def _spatial(node: Operator, op: str, x: str, *others: str) -> str:
     if not node.attrs.pop("channels_last", 0):
         return node.main_step(op, x, *others, **node.attrs)
     kernel = node.attrs.get("kernel_shape")
-    rank = len(kernel) + 2 if kernel else node.ranks.of(others[0] if others else x)
+    rank = len(kernel) + 2 if kernel else node.sizes.rank(others[0] if others else x)
     if rank is None:
         raise ModelError(f"{node} is channels last, and its input's rank is not known")
     x = node.step("Transpose", x, perm=(0, rank - 1, *range(1, rank - 1)))

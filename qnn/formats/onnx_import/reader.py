@@ -15,7 +15,7 @@ from qnn.formats.onnx_import import fused, operators, quantized, transformers
 from qnn.formats.onnx_import.operators import Converter, Operator
 from qnn.formats.onnx_import.tensors import onnx, read_attribute, read_info, read_tensor
 from qnn.graph.ir import Graph, Node, TensorInfo
-from qnn.graph.ranks import Ranks
+from qnn.graph.sizes import Sizes
 from qnn.graph.validate import validate
 from qnn.operations import MISFITS, MOVEMENT, OPERATIONS, tflite
 from qnn.operations.limits import MAX_NODES
@@ -155,7 +155,7 @@ class _Importer:
         self.graph = Graph(inputs, [read_info(value) for value in source.output], [], constants)
         self.graph.names.update(_text(name) for node in nodes for name in node.output[:])
         self.graph.source_nodes = frozenset(node.name for node in nodes if node.name)
-        self._ranks = Ranks(self.graph)
+        self._sizes = Sizes(self.graph)
         self._add_nodes(nodes, scope)
 
     def _function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
@@ -202,7 +202,7 @@ class _Importer:
                 scope.names.update({name: outputs[index]} if name else {})
         name, attrs = _text(source.name) or outputs[0], self._attributes(source.attribute, scope)
         node = Operator(
-            self.graph, self._ranks, scope.opset, source.op_type, name, inputs, (*outputs,), attrs
+            self.graph, self._sizes, scope.opset, source.op_type, name, inputs, (*outputs,), attrs
         )
         if not outputs:
             raise ModelError(f"{node} has no output")

@@ -51,7 +51,7 @@ def _within_bounds(node: Operator, bounds: str, key: str) -> str:
 
 
 def _additive_mask(node: Operator, mask: str, key: str) -> str:
-    rank = node.ranks.of(mask)
+    rank = node.sizes.rank(mask)
     _refuse(node, rank not in (1, 2, 3), f"a mask of {rank or 'unknown'} dimensions")
     if rank == 1:
         counts = _within_bounds(node, mask, key)
@@ -107,7 +107,7 @@ def _quantized_attention(node: Operator) -> None:
 def _multi_head_attention(node: Operator) -> None:
     query, key, value, bias, mask, attention_bias = map(node.input, range(6))
     _refuse(node, any(node.inputs[6:]), "past keys and values")
-    _refuse(node, not value or node.ranks.of(key) == 4, "packed or cached keys and values")
+    _refuse(node, not value or node.sizes.rank(key) == 4, "packed or cached keys and values")
     if bias:
         sizes = node.step("Concat", *(_size(node, x, 2) for x in (query, key, value)), axis=0)
         parts = zip((query, key, value), _thirds(node, bias, sizes), strict=True)
@@ -119,9 +119,9 @@ def _rotary_embedding(node: Operator) -> None:
     x, positions, cos, sin = node.inputs
     _refuse(node, node.attrs.pop("is_packed_batching", 0), "packed batches")
     _refuse(node, node.attrs.pop("scale", 1) != 1, "a scale")
-    rank = node.ranks.of(x)
-    _refuse(node, None in (rank, node.ranks.of(positions)), "inputs of unknown rank")
-    if node.ranks.of(positions) != 2:  # One number, the position of the first token.
+    rank = node.sizes.rank(x)
+    _refuse(node, None in (rank, node.sizes.rank(positions)), "inputs of unknown rank")
+    if node.sizes.rank(positions) != 2:  # One number, the position of the first token.
         positions = node.step("Add", _positions(node, x, 2 if rank == 4 else 1), positions)
         positions = node.step("Unsqueeze", positions, _ints(0))
     if rank == 4 or node.attrs.get("num_heads"):

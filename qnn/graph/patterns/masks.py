@@ -1,0 +1,77 @@
+"""Attention masks, kept as small as their source.
+
+Exporters expand a mask of the keys to all pairs of queries and keys. Attention broadcasts its mask
+by itself, so it needs no memory that grows with the square of the length.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from qnn.graph.ir import Graph, Node
+from qnn.graph.patterns.finder import Finder
+from qnn.operations import ELEMENTWISE
+
+_DEEPEST = 16
+
+
+class Selection(NamedTuple):
+    """Scores stay where the condition equals `keeps`, and become `fill` elsewhere."""
+
+    condition: str
+    keeps: bool
+    fill: float
+
+
+class Masks:
+    """Adds each step once, before the first Attention that needs it; later layers share it."""
+
+    def __init__(self, finder: Finder) -> None:
+        self._finder = finder
+        self._smallest: dict[str, str] = {}
+
+    def combined(self, steps: Graph, added: tuple[str, ...], selection: Selection | None) -> str:
+        """Return one additive mask, or the empty string if there is none."""
+        terms = [self.smallest(steps, name) for name in added]
+        if selection:
+            offsets = np.float32(0), np.float32(selection.fill)
+            condition = self.smallest(steps, selection.condition)
+            terms.append(steps.add("Where", condition, *offsets[:: 1 if selection.keeps else -1]))
+        while len(terms) > 1:
+            terms.append(steps.add("Add", terms.pop(), terms.pop()))
+        return terms[0] if terms else ""
+
+    def smallest(self, steps: Graph, name: str, depth: int = 0) -> str:
+        """Return a tensor that broadcasts to this one."""
+        if name not in self._smallest:
+            self._smallest[name] = (
+                name if depth > _DEEPEST else self._shrunk(steps, name, depth + 1)
+            )
+        return self._smallest[name]
+
+    def _shrunk(self, steps: Graph, name: str, depth: int) -> str:
+        node = self._finder.producer(name, *ELEMENTWISE, "Cast", "Expand")
+        if node is None:
+            return name
+        if node.op == "Expand":
+            return self.smallest(steps, node.inputs[0], depth)
+        if node.op == "GreaterOrEqual" and self._is_always_true(node):
+            return steps.constant(np.True_)
+        inputs = tuple(source and self.smallest(steps, source, depth) for source in node.inputs)
+        if inputs == node.inputs:
+            return name
+        steps.nodes.append(replace(node, inputs=inputs, outputs=(steps.fresh_name(name),)))
+        return steps.nodes[-1].output
+
+    def _is_always_true(self, test: Node) -> bool:
+        """Hugging Face's masks say "every query" as `arange(queries) >= 0`."""
+        name, fixed = test.inputs[0], self._finder.sizes.fixed
+        while view := self._finder.producer(name, "Reshape", "Unsqueeze"):
+            name = view.inputs[0]
+        if not (positions := self._finder.producer(name, "Range")):
+            return False
+        start, step, bound = map(fixed, (*positions.inputs[::2], test.inputs[1]))
+        if start is None or step is None or bound is None:
+            return False
+        return bool(np.all((start >= bound) & (step > 0)))

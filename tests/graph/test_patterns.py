@@ -1,0 +1,285 @@
+"""Spelled-out layers become one node with the same values, and their near misses stay."""
+
+import numpy as np
+import pytest
+
+import qnn
+from qnn.graph.interpreter import run_graph
+from qnn.graph.ir import Graph, TensorInfo
+from qnn.graph.simplify import simplify
+from tests.support.onnx_models import floats, run_onnxruntime
+
+LOWEST = float(np.finfo(np.float32).min)
+SCALE, BIAS = floats(2, 8)
+FREE = {"n": 2, "t": 5}
+
+
+class Tensor:
+    """A tensor of a graph that is being built. `x("Op", ...)` adds a node with x as first input."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, graph, name):
+        self.graph, self.name = graph, name
+
+    def apply(self, op, *inputs, **attrs):
+        operands = (
+            x.name if isinstance(x, Tensor) else np.float32(x) if type(x) is float else np.array(x)
+            for x in inputs
+        )
+        return Tensor(self.graph, self.graph.add(op, *operands, **attrs))
+
+    def __call__(self, op, *inputs, **attrs):
+        return self.apply(op, self, *inputs, **attrs)
+
+    def mean(self, axis=-1, **attrs):
+        return self("ReduceMean", [axis], **attrs)
+
+    def transpose(self, *order):
+        return self("Transpose", perm=order)
+
+    def reshape(self, *sizes):
+        parts = (size if isinstance(size, Tensor) else [size] for size in sizes)
+        return self("Reshape", self.apply("Concat", *parts, axis=0))
+
+    def size(self, axis):
+        return self("Shape")("Gather", axis)("Unsqueeze", [0])
+
+
+for method, op in {"add": "Add", "sub": "Sub", "mul": "Mul", "truediv": "Div"}.items():
+    setattr(Tensor, f"__{method}__", lambda x, y, op=op: x.apply(op, x, y))
+    setattr(Tensor, f"__r{method}__", lambda x, y, op=op: x.apply(op, y, x))
+
+
+def built(build, **shapes):
+    shapes = shapes or {"x": ("n", "t", 8)}
+    graph = Graph([TensorInfo(name, shape, np.dtype("f")) for name, shape in shapes.items()])
+    results = build(*(Tensor(graph, name) for name in shapes))
+    results = results if isinstance(results, tuple) else (results,)
+    graph.outputs = [TensorInfo(y.name, None, np.dtype("f")) for y in results]
+    feeds = {
+        name: floats(*(FREE.get(size, size) for size in shape), seed=seed)
+        for seed, (name, shape) in enumerate(shapes.items())
+    }
+    return graph, feeds
+
+
+def found(build, **shapes):
+    """Return the simplified graph, after checking its values against the spelling's."""
+    graph, feeds = built(build, **shapes)
+    simple = simplify(graph)
+    for name, expected in run_graph(graph, feeds).items():
+        actual = run_graph(simple, feeds)[name]
+        np.testing.assert_allclose(actual, expected, 1e-4, 2e-5, strict=True)
+    return simple
+
+
+def ops(graph):
+    return [node.op for node in graph.nodes]
+
+
+def layer_norm(x, axis=-1):
+    centred = x - x.mean(axis)
+    return centred / (centred("Pow", 2.0).mean(axis) + 1e-2)("Sqrt")
+
+
+def keras_norm(x):
+    mean = x.mean()
+    factor = (((x - mean) * (x - mean)).mean() + 1e-3)("Sqrt")("Reciprocal") * SCALE
+    return x * factor + (BIAS - mean * factor)
+
+
+def flax_norm(x):
+    mean, square = (y("ReduceSum", [2], keepdims=0) * 0.125 for y in (x, x * x))
+    variance = x.apply("Max", 0.0, square - mean * mean)("Unsqueeze", [2])
+    return (x - mean("Unsqueeze", [2])) * ((variance + 1e-6)("Pow", -0.5) * SCALE) + BIAS
+
+
+def rms_norm(x):
+    wide = x("Cast", to=1)
+    return SCALE * (wide * (1.0 / (wide("Pow", 2.0).mean() + 1e-3)("Sqrt")))("Cast", to=1)
+
+
+def softmax(x):
+    powers = (x - x("ReduceMax", [1]))("Exp")
+    return powers / powers("ReduceSum", [1])
+
+
+SPELLINGS = [
+    ("Gelu", lambda x: x * ((x / 1.4142135)("Erf") + 1.0) * 0.5),
+    ("Gelu", lambda x: (0.5 * x) * (1.0 - (x("Neg") * 0.70710677)("Erf"))),
+    ("Gelu", lambda x: 0.5 * x * (1.0 + (0.7978846 * (x + 0.044715 * x("Pow", 3.0)))("Tanh"))),
+    ("Gelu", lambda x: x * (0.5 + 0.5 * (x * 0.7978846 * (1.0 + 0.044715 * x * x))("Tanh"))),
+    ("Swish", lambda x: (x * np.float32([1]))("Sigmoid") * x),
+    ("Swish", lambda x: x / (x("Neg")("Exp") + 1.0)),
+    ("HardSwish", lambda x: x * (x + 3.0)("Clip", 0.0, 6.0) / 6.0),
+    ("HardSwish", lambda x: x * x("HardSigmoid", alpha=1 / 6)),
+    ("LayerNormalization", layer_norm),
+    ("LayerNormalization", lambda x: layer_norm(x) * SCALE + BIAS.reshape(1, 1, 8)),
+    ("LayerNormalization", keras_norm),
+    ("LayerNormalization", flax_norm),
+    ("RMSNormalization", rms_norm),
+    ("Softmax", softmax),
+]
+
+
+@pytest.mark.parametrize(("op", "build"), SPELLINGS)
+def test_a_spelling_becomes_one_node(op, build):
+    assert ops(found(build)) == [op]
+
+
+def test_a_mean_that_is_broadcast_across_the_rows_is_no_centring():
+    def build(x):
+        centred = x - x.mean(keepdims=0)
+        return centred / ((centred * centred).mean() + 1e-3)("Sqrt")
+
+    assert ops(found(build, x=(8, 8))) == ["ReduceMean", "Sub", "RMSNormalization"]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x: x * ((x / 1.41)("Erf") + 1.0) * 0.5,
+        lambda x: x * (x * 1.702)("Sigmoid"),
+        lambda x: x * x("HardSigmoid"),
+        lambda x: x * (x * np.ones((1, 1, 1), "f"))("Sigmoid"),
+        lambda x: (x - x.mean(0)) / ((x * x).mean(1) + 1e-3)("Sqrt"),
+        lambda x: x / ((x * x).mean()("Sqrt") + 1e-3),
+    ],
+)
+def test_a_near_miss_stays(build):
+    assert not {op for op, _ in SPELLINGS} & set(ops(found(build, x=(8, 8))))
+
+
+def test_a_norm_along_another_axis_goes_between_transposes():
+    graph = found(lambda x: layer_norm(x, 1) * SCALE.reshape(8, 1, 1), x=("n", 8, "t", 3))
+    assert ops(graph) == ["Transpose", "LayerNormalization", "Transpose"]
+
+
+def test_a_norm_takes_in_only_what_runs_along_its_rows_and_has_no_other_use():
+    positions = found(lambda x: layer_norm(x) + floats(8, 1), x=(8, 8))
+    assert ops(positions) == ["LayerNormalization", "Add"]
+    assert ops(found(lambda x: (y := layer_norm(x), y * SCALE))) == ["LayerNormalization", "Mul"]
+
+
+def rounded(x):
+    return x("QuantizeLinear", 0.05, np.uint8(128))("DequantizeLinear", 0.05, np.uint8(128))
+
+
+@pytest.mark.parametrize(
+    "build", [lambda x: x * rounded(x("Sigmoid")), lambda x: (y := rounded(x)) * y("Sigmoid")]
+)
+def test_quantized_activations_keep_their_steps(build):
+    assert "Swish" not in ops(found(build))
+
+
+def project(x, seed, width=8):
+    return x("MatMul", floats(8, width, seed=seed) / 3)
+
+
+def heads(x, seed):
+    return project(x, seed).reshape(x.size(0), x.size(1), -1, 4).transpose(0, 2, 1, 3)
+
+
+def joined(y):
+    return y.transpose(0, 2, 1, 3).reshape(y.size(0), y.size(2), 8)
+
+
+def attend(q, k, v, adjust=lambda scores: scores):
+    return adjust(q("MatMul", k.transpose(0, 1, 3, 2)) / 2.0)("Softmax", axis=-1)("MatMul", v)
+
+
+def counts(padding):
+    return padding("Greater", -0.5)("Unsqueeze", [1, 2])
+
+
+def bert(x, padding):
+    q, k, v = (heads(x, seed) for seed in range(3))
+    mask = (1.0 - counts(padding)("Cast", to=1)) * LOWEST
+    return joined(attend(q, k, v, lambda scores: scores + mask))
+
+
+def filled(x, padding):
+    def fill(scores):
+        return x.apply("Where", counts(padding)("Not")("Expand", scores("Shape")), LOWEST, scores)
+
+    return joined(attend(*(heads(x, seed) for seed in range(3)), fill))
+
+
+def scaled_dot_product(x, padding):
+    q, k, v = (heads(x, seed) for seed in range(3))
+    k = k.reshape(-1, k.size(2), k.size(3)).transpose(0, 2, 1).reshape(x.size(0), 2, 4, -1)
+    root = (1.0 / q.size(3)("Cast", to=1)("Sqrt"))("Sqrt")
+    queries = x.apply("Range", 0, x("Shape")("Gather", 1), 1)("Unsqueeze", [0, 1, 3])
+    mask = x.apply("Where", queries("GreaterOrEqual", 0)("And", counts(padding)), 0.0, -np.inf)
+    weights = ((q * root)("MatMul", k * root) + mask)("Softmax", axis=3)
+    return joined(x.apply("Where", weights("IsNaN"), 0.0, weights)("MatMul", v))
+
+
+def packed(x, padding):
+    parts = project(x, 0, 24).reshape(0, 0, 3, 2, 4).transpose(2, 0, 3, 1, 4)
+    return joined(attend(*(parts("Gather", index) for index in range(3))))
+
+
+def heads_in_the_batch(x, padding):
+    q, k, v = (heads(x, seed).reshape(-1, x.size(1), 4) for seed in range(3))
+    y = (q * 0.5)("MatMul", k.transpose(0, 2, 1))("Softmax", axis=-1)("MatMul", v)
+    return joined(y.reshape(x.size(0), 2, x.size(1), 4))
+
+
+PADDED = {"x": ("n", "t", 8), "padding": ("n", "t")}
+
+
+@pytest.mark.parametrize("build", [bert, filled, scaled_dot_product, packed, heads_in_the_batch])
+def test_attention_reads_its_projections_and_a_mask_of_the_keys(build, tmp_path):
+    graph, feeds = found(build, **PADDED), built(build, **PADDED)[1]
+    assert graph.nodes[-1].op == "Attention"
+    assert not {"Reshape", "Transpose", "Expand", "Shape"} & set(ops(graph))
+    assert graph.nodes[-1].attrs == {
+        "scale": pytest.approx(0.5),
+        "q_num_heads": 2,
+        "kv_num_heads": 2,
+    }
+    operands = {}
+    run_graph(graph, feeds, lambda node, inputs, _: operands.update({node.op: inputs}))
+    assert all(mask.shape == (2, 1, 1, 5) for mask in operands["Attention"][3:])
+
+    model = qnn.Model(graph)
+    (y,) = model.run(feeds).values()
+    for suffix in ("qnn", "onnx"):
+        model.save(path := tmp_path / f"model.{suffix}")
+        assert ops(qnn.load(path).graph) == ops(graph)
+        np.testing.assert_array_equal(*qnn.load(path).run(feeds).values(), y)
+    np.testing.assert_allclose(*run_onnxruntime(path, feeds).values(), y, atol=1e-5)
+
+
+def test_heads_that_are_not_a_plain_split_stay_four_dimensional():
+    def build(x):
+        q, k, v = (project(x, seed).reshape(0, 0, 4, 2).transpose(0, 3, 1, 2) for seed in range(3))
+        return attend(q, k, v)
+
+    (node,) = (node for node in found(build).nodes if node.op == "Attention")
+    assert "q_num_heads" not in node.attrs
+
+
+def test_a_mask_for_each_sample_of_single_headed_attention():
+    def build(x, bias):
+        return (x("MatMul", x.transpose(0, 2, 1)) + bias)("Softmax", axis=-1)("MatMul", x)
+
+    assert "Attention" in ops(found(build, x=("n", "t", 8), bias=("n", 1, "t")))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x: attend(x, x, x, rounded),
+        lambda x: attend(x, x, x, lambda scores: (scores + floats(5)) * 3.0),
+        lambda x: attend(x, x, x, lambda s: x.apply("Where", np.tri(5, k=-1, dtype=bool), s, -9.0)),
+        lambda x: attend(x, x, x, lambda scores: scores + floats(3, 1, 1, 5)),
+        lambda x: attend(x, *[x("Slice", [0], [1], [1])] * 2),
+        lambda x: (w := x("MatMul", x.transpose(0, 1, 3, 2))("Softmax"), w("MatMul", x)),
+        lambda x: x("MatMul", x.transpose(0, 1, 3, 2))("Softmax", axis=2)("MatMul", x),
+    ],
+)
+def test_what_attention_cannot_express_stays(build):
+    assert "Attention" not in ops(found(build, x=(1, 2, 5, 4)))

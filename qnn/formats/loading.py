@@ -61,9 +61,12 @@ def load(
 
 
 def from_torch(
-    module: Any, example: Any, threads: int | None = None, strict: bool = False
+    module: Any, example: Any = None, threads: int | None = None, strict: bool = False
 ) -> Model:
-    """Convert a quantized or float PyTorch module by running it on an example, or a tuple."""
+    """Convert a quantized or float PyTorch module, or a program of torch.export.
+
+    example: a tensor, a tuple of them, or a dict of keyword arguments. A program needs none.
+    """
     from qnn.formats.torch_import import graph_from_torch
 
     return Model(graph_from_torch(module, example), threads, strict)

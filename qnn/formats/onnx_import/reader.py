@@ -24,7 +24,8 @@ protobuf = import_extra("google.protobuf.message", "onnx")
 
 OLDEST_OPSET = 7
 _MAX_NESTING = 32
-_NOT_IN_ONNX = {"AdaptiveAveragePool", "DynamicLinear", "Linear", "When", *tflite.OPERATIONS}
+_NOT_IN_ONNX = {"AdaptiveAveragePool", "DynamicLinear", "Linear", "Require", "When"}
+_NOT_IN_ONNX |= set(tflite.OPERATIONS)
 
 CONVERTERS: dict[str, dict[str, Converter]] = {
     "": {

@@ -1,6 +1,5 @@
 """Layers with weights or windows, float and quantized."""
 
-import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from qnn.arrays import int64
-from qnn.formats.torch_import.builder import Builder, array_of, dtype_of, translates
-from qnn.formats.torch_import.tracing import Value, torch
+from qnn.formats.torch_import.sizes import pinned, torch
+from qnn.formats.torch_import.translation import TorchBuilder, translates
 from qnn.graph.ir import Operand
 
 Ints = Sequence[int]
@@ -19,16 +18,16 @@ def _in_all_ranks(*patterns: str) -> str:
     return " ".join(pattern.format(f"{rank}d") for pattern in patterns for rank in (1, 2, 3))
 
 
-def _rank(b: Builder) -> int:
+def _rank(b: TorchBuilder) -> int:
     return int(re.findall(r"(\d)d", b.op)[0])
 
 
 def _each(values: Ints, rank: int) -> tuple[int, ...]:
     """One value stands for all axes; a packed 1-D convolution has a first axis to spare."""
-    return tuple(list(values) * rank if len(values) == 1 else values)[-rank:]
+    return tuple(pinned(list(values) * rank if len(values) == 1 else values))[-rank:]
 
 
-def _spatial(b: Builder, op: str, x: Any, rank: int, *inputs: Operand, **attrs: Any) -> str:
+def _spatial(b: TorchBuilder, op: str, x: Any, rank: int, *inputs: Operand, **attrs: Any) -> str:
     """PyTorch lets the batch axis be left out. Integers are reshaped, to stay integers."""
     if x.ndim == rank + 2:
         return b.add(op, b.real(x), *inputs, **attrs)
@@ -38,7 +37,7 @@ def _spatial(b: Builder, op: str, x: Any, rank: int, *inputs: Operand, **attrs: 
 
 @translates("convolution _convolution")
 def convolution(
-    b: Builder,
+    b: TorchBuilder,
     x: Any,
     weight: Any,
     bias: Any,
@@ -53,7 +52,7 @@ def convolution(
     rank = weight.ndim - 2
     attrs = {"strides": _each(stride, rank), "dilations": _each(dilation, rank), "group": groups}
     if padding == "same":
-        spare = (np.array(weight.shape[2:]) - 1) * _each(dilation, rank)
+        spare = (np.array(pinned(weight.shape[2:])) - 1) * _each(dilation, rank)
         attrs["pads"] = (*(spare // 2).tolist(), *(spare - spare // 2).tolist())
     elif not isinstance(padding, str):
         attrs["pads"] = _each(padding, rank) * 2
@@ -64,20 +63,20 @@ def convolution(
 
 
 @translates(_in_all_ranks("conv{}"))
-def float_convolution(b: Builder, *args: Any) -> Any:
+def float_convolution(b: TorchBuilder, *args: Any) -> Any:
     *leading, groups = args
     return convolution(b, *leading, False, (), groups)
 
 
 @translates(_in_all_ranks("conv_transpose{}"))
-def float_transposed_convolution(b: Builder, *args: Any) -> Any:
+def float_transposed_convolution(b: TorchBuilder, *args: Any) -> Any:
     *leading, output_padding, groups, dilation = args
     return convolution(b, *leading, dilation, True, output_padding, groups)
 
 
 @translates(_in_all_ranks("quantized.conv{}", "quantized.conv_transpose{}"))
 @translates(_in_all_ranks("quantized.conv{}_dynamic", "quantized.conv_transpose{}_dynamic"))
-def packed_convolution(b: Builder, x: Any, packed: Any, *_: Any) -> Any:
+def packed_convolution(b: TorchBuilder, x: Any, packed: Any, *_: Any) -> Any:
     weight, bias = packed.unpack()
     window = packed.stride(), packed.padding(), packed.dilation()
     weight = weight.squeeze(2) if _rank(b) == 1 else weight
@@ -86,79 +85,65 @@ def packed_convolution(b: Builder, x: Any, packed: Any, *_: Any) -> Any:
 
 
 @translates("quantized.conv2d_add")
-def convolution_with_shortcut(b: Builder, x: Any, shortcut: Any, packed: Any, *_: Any) -> str:
+def convolution_with_shortcut(b: TorchBuilder, x: Any, shortcut: Any, packed: Any, *_: Any) -> str:
     return b.add("Add", packed_convolution(b, x, packed), b.real(shortcut))
 
 
 @translates("linear")
-def linear(b: Builder, x: Any, weight: Any, bias: Any) -> str:
+def linear(b: TorchBuilder, x: Any, weight: Any, bias: Any) -> str:
     return b.add("Linear", b.real(x), b.real(weight), b.real(bias))
 
 
 @translates("quantized.linear quantized.linear_dynamic quantized.linear_dynamic_fp16")
-def packed_linear(b: Builder, x: Any, packed: Any, *_: Any) -> str:
+def packed_linear(b: TorchBuilder, x: Any, packed: Any, *_: Any) -> str:
     weight, bias = packed.unpack()
     op = "DynamicLinear" if "dynamic" in b.op and weight.is_quantized else "Linear"
     return b.add(op, b.real(x), b.real(weight), b.real(bias))
 
 
 @translates("quantized.linear_tanh quantized.linear_leaky_relu")
-def activated_linear(b: Builder, x: Any, packed: Any, *options: Any) -> str:
+def activated_linear(b: TorchBuilder, x: Any, packed: Any, *options: Any) -> str:
     y = packed_linear(b, x, packed)
     return b.add("Tanh", y) if "tanh" in b.op else b.add("LeakyRelu", y, alpha=options[-1])
 
 
 @translates("matmul mm bmm quantized.matmul")
-def matmul(b: Builder, x: Any, y: Any, *_: Any) -> str:
+def matmul(b: TorchBuilder, x: Any, y: Any, *_: Any) -> str:
     return b.add("MatMul", b.real(x), b.real(y))
 
 
 @translates("addmm baddbmm")
-def add_matmul(b: Builder, bias: Any, x: Any, y: Any, beta: float, alpha: float) -> str:
+def add_matmul(b: TorchBuilder, bias: Any, x: Any, y: Any, beta: float, alpha: float) -> str:
     product = b.scaled(matmul(b, x, y), alpha)
     return b.add("Add", product, b.scaled(b.real(bias), beta)) if beta else product
 
 
-@translates("scaled_dot_product_attention")
-def attention(b: Builder, query: Any, key: Any, value: Any, mask: Any, *options: Any) -> str:
-    dropout, causal, scale, grouped = options
-    if dropout or grouped:
-        raise ValueError("it has dropout or grouped queries")
-    keys = b.add("Transpose", b.real(key), perm=(*range(key.ndim - 2), key.ndim - 1, key.ndim - 2))
-    scale = 1 / math.sqrt(b.size(query, -1)) if scale is None else scale
-    scores = b.scaled(b.add("MatMul", b.real(query), keys), scale)
-    never = np.array(-np.inf, b.result.dtype)
-    if causal:
-        allowed = b.add("Expand", np.True_, b.add("Shape", scores, start=-2))
-        scores = b.add("Where", b.add("Trilu", allowed, upper=0), scores, never)
-    elif mask is not None and dtype_of(mask).kind == "b":
-        scores = b.add("Where", b.raw(mask), scores, never)
-    elif mask is not None:
-        scores = b.add("Add", scores, b.real(mask))
-    return b.add("MatMul", b.add("Softmax", scores, axis=-1), b.real(value))
+@translates("einsum")
+def einsum(b: TorchBuilder, equation: str, operands: Sequence[Any], *_: Any) -> str:
+    return b.add("Einsum", *(b.real(x, b.real_dtype) for x in operands), equation=equation)
 
 
 @translates("embedding quantized.embedding_byte")
-def embedding(b: Builder, table: Any, indices: Any, *_: Any) -> str:
+def embedding(b: TorchBuilder, table: Any, indices: Any, *_: Any) -> str:
     if isinstance(table, torch.ScriptObject):  # its zero points are not integers
         table = torch.ops.quantized.embedding_bag_unpack(table).dequantize()
     return b.add("Gather", b.real(table), b.raw(indices))
 
 
-def _window(b: Builder, kernel: Ints, stride: Ints | None, padding: Ints) -> dict[str, Any]:
+def _window(b: TorchBuilder, kernel: Ints, stride: Ints | None, padding: Ints) -> dict[str, Any]:
     kernel, stride, padding = (_each(v, _rank(b)) for v in (kernel, stride or kernel, padding))
     return {"kernel_shape": kernel, "strides": stride, "pads": padding * 2}
 
 
 @translates(_in_all_ranks("max_pool{}", "max_pool{}_with_indices", "quantized.max_pool{}"))
-def max_pool(b: Builder, x: Any, *args: Any) -> str:
+def max_pool(b: TorchBuilder, x: Any, *args: Any) -> str:
     *window, dilation, ceil_mode = args
     attrs = {"dilations": _each(dilation, _rank(b)), "ceil_mode": int(ceil_mode)}
     return _spatial(b, "MaxPool", x, _rank(b), **_window(b, *window), **attrs)
 
 
 @translates(_in_all_ranks("avg_pool{}"))
-def average_pool(b: Builder, x: Any, *args: Any) -> str:
+def average_pool(b: TorchBuilder, x: Any, *args: Any) -> str:
     if args[5:] and args[5] is not None:
         raise ValueError("it has a divisor_override")
     attrs = {"ceil_mode": int(args[3]), "count_include_pad": int(args[4])}
@@ -166,82 +151,51 @@ def average_pool(b: Builder, x: Any, *args: Any) -> str:
 
 
 @translates(_in_all_ranks("adaptive_avg_pool{}", "_adaptive_avg_pool{}"))
-def adaptive_average_pool(b: Builder, x: Any, size: Ints) -> str:
-    if set(size) == {1}:
+def adaptive_average_pool(b: TorchBuilder, x: Any, size: Ints) -> str:
+    if set(_each(size, _rank(b))) == {1}:
         return _spatial(b, "GlobalAveragePool", x, _rank(b))
     return _spatial(b, "AdaptiveAveragePool", x, _rank(b), output_size=_each(size, _rank(b)))
 
 
 @translates(_in_all_ranks("adaptive_max_pool{}"))
-def adaptive_max_pool(b: Builder, x: Any, size: Ints) -> str:
+def adaptive_max_pool(b: TorchBuilder, x: Any, size: Ints) -> str:
     rank = _rank(b)
     if set(size) == {1}:
         return _spatial(b, "GlobalMaxPool", x, rank)
-    kernel, left = np.divmod([b.size(x, axis) for axis in range(-rank, 0)], size)
+    kernel, left = np.divmod(pinned(x.shape[-rank:]), pinned(size))
     if left.any():
         raise ValueError(f"its output size {size} does not divide the input's {x.shape[-rank:]}")
     return _spatial(b, "MaxPool", x, rank, **_window(b, kernel.tolist(), None, [0]))
 
 
-@translates(_in_all_ranks("upsample_nearest{}", "_upsample_nearest_exact{}"))
-@translates("upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d")
-def upsample(b: Builder, x: Any, size: Ints | None, *rest: Any) -> str:
-    mode = "nearest" if "nearest" in b.op else "cubic" if "cubic" in b.op else "linear"
-    transformation, rounding = "half_pixel", "round_prefer_ceil"
-    if mode != "nearest" and rest[0]:
-        transformation = "align_corners"
-    elif mode == "nearest" and "exact" not in b.op:
-        transformation, rounding = "asymmetric", "floor"
-    target: list[Operand]
-    if size:
-        target = ["", b.sizes(size)]
-    elif transformation == "align_corners":  # ONNX would align to the size before rounding
-        before = b.cast(b.add("Shape", b.raw(x), start=2), np.dtype(np.float64))
-        target = ["", b.cast(b.add("Mul", before, np.array(rest[-1])), np.dtype(np.int64))]
-    else:  # rounding a factor down to float32 could cost the result its last row
-        factors = np.array(rest[-1], np.float32)
-        target = [np.where(factors < rest[-1], np.nextafter(factors, np.inf), factors)]
-    attrs = {"coordinate_transformation_mode": transformation, "nearest_mode": rounding}
-    return b.add("Resize", b.real(x), "", *target, axes=tuple(range(2, x.ndim)), mode=mode, **attrs)
-
-
-@translates("grid_sampler_2d")
-def grid_sample(b: Builder, x: Any, grid: Any, mode: int, padding: int, aligned: bool) -> str:
-    return b.add(
-        "GridSample",
-        b.real(x),
-        b.real(grid),
-        mode=("linear", "nearest", "cubic")[mode],
-        padding_mode=("zeros", "border", "reflection")[padding],
-        align_corners=int(aligned),
-    )
-
-
 @translates("pad constant_pad_nd")
-def pad(b: Builder, x: Any, amounts: Ints, *rest: Any) -> str:
+def pad(b: TorchBuilder, x: Any, amounts: Ints, *rest: Any) -> str:
     modes = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
     mode, value = rest if b.op == "pad" else ("constant", *rest)
-    pairs = int64([*amounts, *[0] * (2 * x.ndim - len(amounts))]).reshape(-1, 2)[::-1]
+    backwards = [*amounts, *[0] * (2 * x.ndim - len(amounts))][::-1]
     fill = b.real(value or None, b.real_dtype)
-    return b.add("Pad", b.real(x), pairs.T.ravel(), fill, mode=modes[mode])
-
-
-def _affine(b: Builder, weight: Any, bias: Any, shape: Ints) -> tuple[Operand, Operand]:
-    return (
-        b.real(weight) or np.ones(shape, b.real_dtype),
-        b.real(bias) or np.zeros(shape, b.real_dtype),
+    return b.add(
+        "Pad", b.real(x), b.sizes(backwards[1::2] + backwards[::2]), fill, mode=modes[mode]
     )
+
+
+def _affine(b: TorchBuilder, weight: Any, bias: Any, shape: Ints) -> list[str]:
+    shape = next((x.shape for x in (weight, bias) if x is not None), shape)
+    return [
+        b.real(x) or b.graph.constant(np.full(pinned(shape), neutral, b.working_dtype))
+        for x, neutral in ((weight, 1), (bias, 0))
+    ]
 
 
 @translates(_in_all_ranks("quantized.batch_norm{}") + " quantized.batch_norm")
-def batch_norm(b: Builder, x: Any, weight: Any, bias: Any, *rest: Any) -> str:
+def batch_norm(b: TorchBuilder, x: Any, weight: Any, bias: Any, *rest: Any) -> str:
     mean, variance, epsilon, *_ = rest
     inputs = *_affine(b, weight, bias, mean.shape), b.real(mean), b.real(variance)
     return b.add("BatchNormalization", b.real(x), *inputs, epsilon=epsilon)
 
 
 @translates("batch_norm instance_norm")
-def float_norm(b: Builder, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
+def float_norm(b: TorchBuilder, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
     mean, variance, use_input_statistics, _, epsilon, _ = rest
     if not use_input_statistics:
         return batch_norm(b, x, weight, bias, mean, variance, epsilon)
@@ -251,53 +205,36 @@ def float_norm(b: Builder, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
 
 
 @translates("quantized.instance_norm")
-def instance_norm(b: Builder, x: Any, weight: Any, bias: Any, epsilon: float, *_: Any) -> Any:
-    return group_norm(b, x, b.size(x, 1), weight, bias, epsilon)
+def instance_norm(b: TorchBuilder, x: Any, weight: Any, bias: Any, epsilon: float, *_: Any) -> Any:
+    return group_norm(
+        b, x, x.shape[1] if weight is None else weight.shape[0], weight, bias, epsilon
+    )
 
 
 @translates("group_norm quantized.group_norm")
-def group_norm(b: Builder, x: Any, groups: int, weight: Any, bias: Any, eps: float, *_: Any) -> str:
-    affine = _affine(b, weight, bias, [b.size(x, 1)])
+def group_norm(
+    b: TorchBuilder, x: Any, groups: int, weight: Any, bias: Any, eps: float, *_: Any
+) -> str:
+    affine = _affine(b, weight, bias, x.shape[1:2])
     return b.add("GroupNormalization", b.real(x), *affine, num_groups=groups, epsilon=eps)
 
 
 @translates("layer_norm quantized.layer_norm")
-def layer_norm(b: Builder, x: Any, shape: Ints, weight: Any, bias: Any, eps: float, *_: Any) -> str:
+def layer_norm(
+    b: TorchBuilder, x: Any, shape: Ints, weight: Any, bias: Any, eps: float, *_: Any
+) -> str:
     affine = _affine(b, weight, bias, shape)
     return b.add("LayerNormalization", b.real(x), *affine, axis=-len(shape), epsilon=eps)
 
 
+@translates("rms_norm")
+def rms_norm(b: TorchBuilder, x: Any, shape: Ints, weight: Any, eps: float | None) -> str:
+    eps = float(np.finfo(b.working_dtype).eps) if eps is None else eps
+    scale, _ = _affine(b, weight, None, shape)
+    return b.add("RMSNormalization", b.real(x), scale, axis=-len(shape), epsilon=eps)
+
+
 @translates("prelu quantized.prelu")
-def prelu(b: Builder, x: Any, slope: Any, *_: Any) -> str:
+def prelu(b: TorchBuilder, x: Any, slope: Any, *_: Any) -> str:
     shape = int64([-1, *[1] * (x.ndim - 2)])
     return b.add("PRelu", b.real(x), b.add("Reshape", b.real(slope), shape))
-
-
-@translates("quantize_per_tensor dequantize")
-def convert(b: Builder, x: Any, *parameters: Any) -> str:
-    if any(isinstance(parameter, Value) for parameter in parameters):
-        raise ValueError("its scale or zero point depends on the input")
-    return b.real(x)
-
-
-def _decomposed_parameters(scale: Any, zero_point: Any, dtype: Any) -> list[Any]:
-    scale, zero_point = (torch.as_tensor(0 if v is None else v) for v in (scale, zero_point))
-    scale = array_of(scale).astype(np.float32)
-    return [scale, np.broadcast_to(array_of(zero_point), scale.shape).astype(dtype)]
-
-
-@translates("quantized_decomposed.quantize_per_tensor")
-def quantize_decomposed(b: Builder, x: Any, scale: Any, zero_point: Any, *rest: Any) -> str:
-    dtype = b.result.dtype
-    y = b.add("QuantizeLinear", b.real(x), *_decomposed_parameters(scale, zero_point, dtype))
-    whole_range = rest[:2] == (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return y if whole_range else b.add("Clip", y, *np.array(rest[:2], dtype))
-
-
-@translates(
-    "quantized_decomposed.dequantize_per_tensor quantized_decomposed.dequantize_per_channel"
-)
-def dequantize_decomposed(b: Builder, x: Any, scale: Any, zero_point: Any, *rest: Any) -> str:
-    parameters = _decomposed_parameters(scale, zero_point, dtype_of(x))
-    attrs = {"axis": rest[0]} if b.op.endswith("channel") else {}
-    return b.add("DequantizeLinear", b.raw(x), *parameters, **attrs)

@@ -1,72 +1,32 @@
-"""Which axes of the input may change, found by running the module again on other inputs.
+"""Other runs of the module, which show what a model should declare of its shapes.
 
-In one run `x.view(x.size(0), -1)` cannot be told from `x.view(1, -1)`. An axis is free if two
-other sizes lead to the same calls, but for integers that grew in proportion to it.
+The guards alone make a model right at every size that it accepts. But many an axis, such as the
+channels, has only one size that works, and then `model.inputs` should say which.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from qnn.errors import ModelError
-from qnn.formats.torch_import.tracing import Trace, Value, torch
+from qnn.formats.torch_import.calls import Value
+from qnn.formats.torch_import.sizes import Expression, torch
+from qnn.formats.torch_import.translation import TorchBuilder
 
-Place = tuple[int, ...]
-"""An integer among the calls: the call's index, the argument's, and its position in a list."""
+Axis = tuple[int, int]
+"""The position of an input or an output, and an axis of that."""
 
 
 @dataclass
 class Freedom:
-    """The free axes of the first input, and what follows each of them."""
-
-    axes: set[int] = field(default_factory=set)
-    arguments: defaultdict[Place, set[int]] = field(default_factory=lambda: defaultdict(set))
-    dimensions: defaultdict[tuple[int, int], set[int]] = field(
-        default_factory=lambda: defaultdict(set)
-    )
-    """By a value's number and axis."""
+    inputs: set[Axis] = field(default_factory=set)
+    outputs: set[Axis] = field(default_factory=set)
+    flips: list[frozenset[Expression]] = field(default_factory=list)
+    """Sets of guards that made no difference when they came out the other way."""
 
 
-class _Difference:
-    """How a second run differs from the first. `mismatch` names where it is another program."""
-
-    def __init__(self, first: Trace, second: Trace, growth: Fraction) -> None:
-        self.growth, self.mismatch = growth, ""
-        self.arguments: set[Place] = set()
-        self.dimensions: set[tuple[int, int]] = set()
-        self._agree(first.inputs, second.inputs, ())
-        for index, (a, b) in enumerate(zip(first.calls, second.calls, strict=False)):
-            same = a.op == b.op and self._agree(a.args, b.args, (index,))
-            if not (same and self._agree(a.results, b.results, ())):
-                self.mismatch = f"{a.op} in {a.name!r}"
-                return
-        if not self._agree([*first.outputs.values()], [*second.outputs.values()], ()):
-            self.mismatch = "its result"
-
-    def _agree(self, a: Any, b: Any, place: Place) -> bool:
-        if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
-            return a is b or (a.dtype == b.dtype and torch.equal(a, b))
-        if type(a) is not type(b):
-            return False
-        if isinstance(a, list):
-            pairs = enumerate(zip(a, b, strict=False))
-            return len(a) == len(b) and all(self._agree(*ab, (*place, i)) for i, ab in pairs)
-        if isinstance(a, Value):
-            sizes = enumerate(zip(a.shape, b.shape, strict=False))
-            self.dimensions.update((a.number, axis) for axis, (m, n) in sizes if m != n)
-            same_tensor = a.number == b.number and a.ndim == b.ndim
-            return bool(same_tensor and a.scale == b.scale and a.zero_point == b.zero_point)
-        if isinstance(a, int) and a != b:
-            self.arguments.add(place)
-            return bool(a * self.growth == b)
-        return isinstance(a, torch.ScriptObject) or bool(a == b)  # the former are packed weights
-
-
-def _other_values(example: Any, shape: Sequence[int]) -> Any:
+def other_values(example: Any, shape: Sequence[int]) -> Any:
     rng = np.random.default_rng(0)
     if example.is_floating_point():
         return torch.from_numpy(np.asarray(rng.random(shape))).to(example.dtype)
@@ -76,42 +36,72 @@ def _other_values(example: Any, shape: Sequence[int]) -> Any:
     return values.index_select(0, picks).reshape(tuple(shape))
 
 
-def find_freedom(
-    run: Callable[[Sequence[Any]], Trace], inputs: Sequence[Any], trace: Trace
-) -> Freedom:
-    """Vary each axis of the first input, together with the other inputs that match it there."""
-    reference = inputs[0].shape
+def first_difference(a: TorchBuilder, b: TorchBuilder) -> str | None:
+    """Name where two recordings became other graphs. Guards may come out either way."""
 
-    def probe(axis: int | None = None, size: int = 1) -> _Difference | None:
-        shapes = [list(tensor.shape) for tensor in inputs]
-        for shape in shapes:
-            if axis is not None and shape[axis : axis + 1] == [reference[axis]]:
-                shape[axis] = size
-        try:
-            other = run([_other_values(*pair) for pair in zip(inputs, shapes, strict=True)])
-        except Exception:  # a module may refuse an input in any way that it likes
-            return None
-        return _Difference(trace, other, Fraction(size, 1 if axis is None else reference[axis]))
-
-    if (same_shape := probe()) and same_shape.mismatch:
-        raise ModelError(
-            f"the module does something else on other values, first at {same_shape.mismatch}: "
-            "it is random, keeps state, or computes outside PyTorch, and qnn cannot record that"
+    def same_constant(name: str) -> bool:
+        x, y = a.graph.constants.get(name), b.graph.constants.get(name)
+        return x is y or (
+            x is not None and y is not None and np.array_equal(x, y, x.dtype.kind == "f")
         )
-    freedom = Freedom()
-    for axis, size in enumerate(reference):
-        doubled = probe(axis, max(2 * size, 3))
-        if doubled is None or doubled.mismatch:
-            continue
-        # One more catches arithmetic on remainders. Networks with skip connections may refuse it.
-        nudged = probe(axis, size + 1)
-        if nudged and (nudged.mismatch or nudged.arguments != doubled.arguments):
-            continue
-        if not nudged and doubled.arguments:  # one run is too little to trust a proportion
-            continue
-        freedom.axes.add(axis)
-        for place in doubled.arguments:
-            freedom.arguments[place].add(axis)
-        for dimension in doubled.dimensions | (nudged.dimensions if nudged else set()):
-            freedom.dimensions[dimension].add(axis)
+
+    for m, n in zip(a.graph.nodes, b.graph.nodes, strict=False):
+        same = (m.op, m.inputs, m.attrs) == (n.op, n.inputs, n.attrs)
+        if not (same and all(map(same_constant, m.inputs))):
+            return repr(m.name)
+    ends = [
+        [x.names.get(y.number) for y in x.outputs.values() if isinstance(y, Value)] for x in (a, b)
+    ]
+    if len(a.graph.nodes) != len(b.graph.nodes) or ends[0] != ends[1]:
+        return "its result"
+    return None if a.trace.guards.keys() == b.trace.guards.keys() else "a condition on sizes"
+
+
+def _groups(example: Sequence[Any], freedom: Freedom) -> Iterator[frozenset[Axis]]:
+    """Yield axes to vary together: those of one size and position, one alone, all of one size."""
+    sizes = {(i, axis): size for i, x in enumerate(example) for axis, size in enumerate(x.shape)}
+    for own, size in sizes.items():
+        equal = [other for other in sizes if sizes[other] == size]
+        aligned = [other for other in equal if other[1] == own[1]]
+        pairs = ([own, other] for other in equal if other[0] != own[0])
+        for group in (aligned, [own], *pairs, equal):
+            if own not in freedom.inputs:
+                yield frozenset(group)
+
+
+def find_freedom(
+    convert: Callable[[Sequence[Any]], TorchBuilder], example: Sequence[Any], first: TorchBuilder
+) -> Freedom:
+    freedom, tried = Freedom(), set()
+
+    def works(group: frozenset[Axis], size: int) -> bool:
+        shapes = [list(x.shape) for x in example]
+        for index, axis in group:
+            shapes[index][axis] = size
+        try:
+            other = convert(list(map(other_values, example, shapes)))
+        except Exception:  # a module may refuse an input in any way that it likes
+            return False
+        if first_difference(first, other):
+            return False
+        guards = first.trace.guards.items()
+        flip = frozenset(c for c, guard in guards if guard.outcome != other.trace.guards[c].outcome)
+        if flip and flip not in freedom.flips:
+            freedom.flips.append(flip)
+        for index, (a, b) in enumerate(
+            zip(first.outputs.values(), other.outputs.values(), strict=True)
+        ):
+            pairs = enumerate(zip(a.example_shape, b.example_shape, strict=True))
+            freedom.outputs.update((index, axis) for axis, (m, n) in pairs if m != n)
+        return True
+
+    for group in _groups(example, freedom):
+        if group not in tried:
+            tried.add(group)
+            index, axis = min(group)
+            size = example[index].shape[axis]
+            if [n for n in (max(2 * size, 3), size // 2) if n > 1 and works(group, n)]:
+                freedom.inputs |= group
+                if size > 1:  # alone this shows little, since 1 broadcasts to any size
+                    works(group, 1)
     return freedom

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from qnn.arrays import Array, int64
-from qnn.formats.torch_import.builder import Builder, array_of, translates
-from qnn.formats.torch_import.tracing import Value
+from qnn.formats.torch_import.calls import Value, array_of
+from qnn.formats.torch_import.translation import TorchBuilder, translates
 
 # The operation, where PyTorch keeps each of its gates, and its attributes.
 CELLS: dict[str, tuple[str, list[int], dict[str, Any]]] = {
@@ -20,7 +20,9 @@ CELLS: dict[str, tuple[str, list[int], dict[str, Any]]] = {
 
 def _floats(parameter: Any) -> Array:
     if isinstance(parameter, Value):
-        raise ValueError("its weights depend on the input")
+        if parameter.follows_from != frozenset():
+            raise ValueError("its weights depend on the input")
+        parameter = parameter.data
     return array_of(parameter)
 
 
@@ -30,7 +32,9 @@ def _unpack(packed: Sequence[Any]) -> list[Any]:
     return [*(weight.dequantize() for weight in weights), *biases]
 
 
-def _layer(b: Builder, x: str, states: Sequence[str], sides: Sequence[Sequence[Any]]) -> list[str]:
+def _layer(
+    b: TorchBuilder, x: str, states: Sequence[str], sides: Sequence[Sequence[Any]]
+) -> Sequence[str]:
     """Add one layer. Each direction has two weights, and then two biases or none."""
     op, order, attrs = next(cell for name, cell in CELLS.items() if name in b.op)
 
@@ -59,7 +63,7 @@ def _layer(b: Builder, x: str, states: Sequence[str], sides: Sequence[Sequence[A
 
 
 @translates(" ".join(f"{name}_cell quantized.quantized_{name}_cell_dynamic" for name in CELLS))
-def cell(b: Builder, x: Any, state: Any, *parameters: Any) -> list[str]:
+def cell(b: TorchBuilder, x: Any, state: Any, *parameters: Any) -> Sequence[str]:
     tensors = [x, *(state if isinstance(state, list) else [state])]
     step, *states = (b.add("Unsqueeze", b.real(tensor), int64([0])) for tensor in tensors)
     _, *states = _layer(
@@ -69,7 +73,7 @@ def cell(b: Builder, x: Any, state: Any, *parameters: Any) -> list[str]:
 
 
 @translates(" ".join([*CELLS, "quantized_lstm", "quantized_gru"]))
-def sequence(b: Builder, x: Any, state: Any, parameters: Any, *options: Any) -> list[str]:
+def sequence(b: TorchBuilder, x: Any, state: Any, parameters: Any, *options: Any) -> Sequence[str]:
     if not isinstance(options[0], bool):
         raise ValueError("its input is a PackedSequence; pass a padded tensor")
     has_bias, layers, dropout, training, bidirectional, batch_first = options[:6]

@@ -7,56 +7,13 @@ import numpy as np
 import pytest
 
 from qnn import ModelError, from_torch
+from tests.support.pytorch import MARKS, assert_same, check, quantized, torch
 
-torch = pytest.importorskip("torch")
 quantization = pytest.importorskip("torch.ao.quantization")
 quantize_fx = pytest.importorskip("torch.ao.quantization.quantize_fx")
 nn, nnq, F, ops = torch.nn, torch.ao.nn.quantized, torch.nn.functional, torch.ops.quantized
 
-pytestmark = [
-    pytest.mark.torch,
-    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning"),
-    pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::torch.jit.TracerWarning"),
-]
-
-
-@pytest.fixture(autouse=True)
-def _seeded_on_qnnpack(monkeypatch):
-    """qnnpack is in every build, and unlike fbgemm it never saturates a sum of two products."""
-    monkeypatch.setattr(torch.backends.quantized, "engine", "qnnpack")
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
-
-
-def array(tensor):
-    return (tensor.int_repr() if tensor.is_quantized else tensor).numpy()
-
-
-def assert_same(model, module, *inputs, atol=2e-5):
-    """Integers may differ by one step."""
-    expected = torch.utils._pytree.tree_leaves(module(*(x.clone() for x in inputs)))
-    results = model(*map(array, inputs))
-    for y, tensor in zip(results if len(expected) > 1 else [results], expected, strict=True):
-        assert (y.shape, y.dtype) == (tuple(tensor.shape), array(tensor).dtype)
-        tolerance = {"atol": 1, "rtol": 0} if tensor.is_quantized else {"atol": atol, "rtol": 1e-4}
-        np.testing.assert_allclose(y.astype(float), array(tensor), **tolerance)
-
-
-def quantized(*shape):
-    return torch.quantize_per_tensor(torch.randn(shape), 0.03, 120, torch.quint8)
-
-
-def check(module, make, shape, **tolerance):
-    """Compare on new values, and then with each axis that the model calls free made longer."""
-    model = from_torch(module, make(*shape))
-    assert_same(model, module, make(*shape), **tolerance)
-    for axis, size in enumerate(model.inputs[0].shape):
-        if size is None:
-            longer = (*shape[:axis], 3 * shape[axis] + 2, *shape[axis + 1 :])
-            assert_same(model, module, make(*longer), **tolerance)
-    return model
-
+pytestmark = MARKS
 
 QCONFIG = quantization.QConfig(quantization.MinMaxObserver, quantization.default_weight_observer)
 
@@ -311,21 +268,6 @@ def test_nodes_have_the_names_of_their_modules():
     assert [n.name for n in nodes if n.op in ("Conv", "Linear")] == ["stem.0", "body.0", "head"]
 
 
-@pytest.mark.parametrize(
-    ("function", "shape"),
-    [
-        (lambda x: x.view(1, -1), (None, None, None, None)),
-        (lambda x: x.view(1, 4, 48), (1, 4, 8, 6)),
-        (lambda x: x.mean((2, 3)).squeeze(), (1, None, None, None)),
-        (lambda x: F.pad(x, (0, x.shape[3] % 2)), (None, None, None, 6)),
-        (lambda x: x / x.shape[2], (None, None, 8, None)),
-        (lambda x: x + torch.arange(x.shape[3]), (None, None, None, 6)),
-    ],
-)
-def test_an_axis_is_free_only_if_the_calls_do_not_depend_on_it(function, shape):
-    assert check(function, torch.randn, IMAGE).inputs[0].shape == shape
-
-
 def test_the_module_and_the_model_are_independent():
     module, x = nn.Sequential(nn.ReLU(True), nn.BatchNorm2d(4), nn.Dropout()), torch.randn(IMAGE)
     before, example = copy.deepcopy(module).eval(), x.clone()
@@ -334,11 +276,6 @@ def test_the_module_and_the_model_are_independent():
     assert torch.equal(example, x) and not module[1].running_mean.any()
     module[1].weight.zero_()
     assert_same(model, before, x)
-
-
-def overwrite_a_part(x):
-    x[:, 0].relu_()
-    return x
 
 
 @pytest.mark.parametrize(
@@ -352,7 +289,6 @@ def overwrite_a_part(x):
         (lambda x: F.dropout(x), "training mode"),
         (lambda x: F.max_pool2d(x, 2, return_indices=True), "pooling indices"),
         (lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, 0, 255), "convert_fx first"),
-        (overwrite_a_part, "changed in place through a view"),
     ],
 )
 def test_what_cannot_be_recorded_is_refused(function, message):

@@ -143,6 +143,7 @@ def lstm(
     peepholes: Array | None = None,
     *,
     clip: float | None = None,
+    cell_clip: float | None = None,  # not in ONNX; TFLite's cell saturates
     input_forget: int = 0,
     **loop_attrs: Any,
 ) -> tuple[Array, ...]:
@@ -158,6 +159,7 @@ def lstm(
 
         admit = gate(0, c)
         c = (1 - admit if input_forget else gate(2, c)) * c + admit * g(_clipped(sums[:, 3], clip))
+        c = _clipped(c, cell_clip)
         return [gate(1, c) * squash(c), c]
 
     defaults, initial = ("Sigmoid", "Tanh", "Tanh"), [initial_h, initial_c]

@@ -36,7 +36,12 @@ def lstm_inputs(file, x, batch, coupled=False, peepholes=False, norm=False, widt
 @pytest.mark.parametrize("time_major", [False, True])
 @pytest.mark.parametrize(
     "variant",
-    [{}, {"coupled": True, "peepholes": True}, {"peepholes": True, "norm": True, "width": 4}],
+    [
+        {},
+        {"coupled": True},
+        {"coupled": True, "peepholes": True},
+        {"peepholes": True, "norm": True, "width": 4},
+    ],
 )
 def test_sequence_lstm(time_major, variant):
     file = TFLiteFile()
@@ -48,7 +53,8 @@ def test_sequence_lstm(time_major, variant):
         fusedActivationFunction=TANH,
         **options,
     )
-    check(file)
+    operations = [node.op for node in check(file).graph.nodes]
+    assert ("SequenceLSTM" if "peepholes" in variant else "LSTM") in operations
 
 
 @pytest.mark.parametrize(("x_scale", "weight_scale"), [(1 / 128, 1 / 128), (1 / 32, 1 / 24)])

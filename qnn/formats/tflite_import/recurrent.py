@@ -1,12 +1,13 @@
 """Recurrent cells, variables and control flow. Loops are unrolled; the Graph has none."""
 
+from typing import Any
+
 import numpy as np
 
 from qnn.arrays import Array, int64
 from qnn.formats.tflite_import.builder import TFLiteBuilder, translates
 from qnn.formats.tflite_import.layers import weights_of
 from qnn.formats.tflite_import.schema import ACTIVATIONS, TFLiteOp
-from qnn.graph.ir import Operand
 
 SINGLE_STEP = {"LSTM", "RNN"}
 INTEGER_GATE_LIMIT = 8.0  # LiteRT sums a gate in int16 with 12 fractional bits
@@ -30,11 +31,11 @@ def _store_sequence(b: TFLiteBuilder, op: TFLiteOp, y: str) -> None:
     b.store(op.output, b.encode(op.output, y))
 
 
-def _stacked(b: TFLiteBuilder, op: TFLiteOp, indices: range) -> Operand:
+def _stacked(b: TFLiteBuilder, op: TFLiteOp, indices: range) -> Array | None:
     """Join the float weights that an LSTM has, of those at the given inputs."""
     parts = [b.constant(weights_of(op, i), real=True) for i in indices if op.optional(i)]
     parts = [part for part in parts if part.size]
-    return np.concatenate(parts) if parts else ""
+    return np.concatenate(parts) if parts else None
 
 
 @translates("UNIDIRECTIONAL_SEQUENCE_LSTM", "LSTM")
@@ -43,28 +44,50 @@ def lstm(b: TFLiteBuilder, op: TFLiteOp) -> None:
     if op.option("KernelType") or op.option("DiagonalRecurrentTensors"):
         raise ValueError("it uses the basic kernel or diagonal weights; qnn runs the full LSTM")
     hidden, cell = op[18], op[19]
-    cell_clip, rounding = op.option("CellClip") or np.inf, {}
-    if cell.scale is not None and hidden.scale is not None:  # an integer cell saturates
-        cell_clip = min(cell_clip, float(cell.scale) * np.iinfo(cell.dtype).max)
-        rounding["hidden_step"] = float(hidden.scale)
-        if not op.optional(21):  # layer normalization gives the gates scales of their own
-            rounding["input_clip"] = INTEGER_GATE_LIMIT
     groups = [(1, 5), (5, 9), (12, 16), (9, 12), (20, 24), (16, 17), (17, 18)]
-    y, *states = b.add_many(
-        "SequenceLSTM",
-        3,
-        _time_major(b, op),
-        b.real(hidden),
-        b.real(cell),
-        *(_stacked(b, op, range(*group)) for group in groups),
-        activation=activation.lower(),
-        cell_clip=float(cell_clip),
-        projection_clip=float(op.option("ProjClip") or np.inf),
-        **rounding,
-    )
+    weights = [_stacked(b, op, range(*group)) for group in groups]
+    x = _time_major(b, op)
+    if activation == "TANH" and cell.scale is None and all(w is None for w in weights[3:]):
+        y, *states = _standard_lstm(b, op, x, weights[:3])
+    else:
+        inputs: list[Any] = [x, b.real(hidden), b.real(cell)]
+        inputs += ("" if w is None else w for w in weights)
+        y, *states = b.add_many(
+            "SequenceLSTM", 3, *inputs, activation=activation.lower(), **_limits(op)
+        )
     for tensor, value in zip((hidden, cell), states, strict=True):
-        b.store(tensor, b.encode(tensor, value))
+        b.store(tensor, b.encode(tensor, b.add("Reshape", value, int64([-1, *tensor.shape[1:]]))))
     _store_sequence(b, op, y)
+
+
+def _standard_lstm(b: TFLiteBuilder, op: TFLiteOp, x: str, weights: list[Any]) -> tuple[str, ...]:
+    """Without peepholes, normalization or projection, the cell is ONNX's."""
+    units = op[2].shape[0]
+
+    def reordered(stacked: Array) -> Array:
+        *admit, forget, candidate, output = stacked.reshape(-1, units, *stacked.shape[1:])
+        # A missing input gate is one minus the forget gate, which is the sigmoid of its negation.
+        return np.concatenate([*(admit or [-forget]), output, forget, candidate])[None]
+
+    w, r, bias = map(reordered, weights)
+    first = (b.add("Reshape", b.real(op[index]), int64([1, -1, units])) for index in (18, 19))
+    inputs = x, w, r, np.concatenate([bias, np.zeros_like(bias)], axis=1), "", *first
+    clip = {"cell_clip": op.option("CellClip")} if op.option("CellClip") > 0 else {}
+    y, *states = b.add_many("LSTM", 3, *inputs, hidden_size=units, **clip)
+    return b.add("Squeeze", y, int64([1])), *states
+
+
+def _limits(op: TFLiteOp) -> dict[str, float]:
+    """Return the attributes with which a SequenceLSTM saturates and rounds as LiteRT's does."""
+    hidden, cell = op[18], op[19]
+    limits = {"cell_clip": op.option("CellClip"), "projection_clip": op.option("ProjClip")}
+    limits = {name: float(limit or np.inf) for name, limit in limits.items()}
+    if cell.scale is not None and hidden.scale is not None:
+        limits["cell_clip"] = min(limits["cell_clip"], float(cell.scale) * np.iinfo(cell.dtype).max)
+        limits["hidden_step"] = float(hidden.scale)
+        if not op.optional(21):  # layer normalization gives the gates scales of their own
+            limits["input_clip"] = INTEGER_GATE_LIMIT
+    return limits
 
 
 @translates("UNIDIRECTIONAL_SEQUENCE_RNN", "RNN")

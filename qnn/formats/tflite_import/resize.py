@@ -25,10 +25,13 @@ def resize(b: TFLiteBuilder, op: TFLiteOp) -> None:
         "nearest_mode": rounding,
     }
     if op.kind == "RESIZE_NEAREST_NEIGHBOR" and not _picks_like_onnx(b, op, sizes, attrs):
-        y = b.raw(op[0])
-        for axis in (1, 2):
-            y = b.add("Gather", y, _neighbours(b, op, sizes, axis), axis=axis)
-        return b.store(op.output, y)
+        if op.option("AlignCorners") or _steps_in_fixed_point(op):
+            y = b.raw(op[0])
+            for axis in (1, 2):
+                y = b.add("Gather", y, _neighbours(b, op, sizes, axis), axis=axis)
+            return b.store(op.output, y)
+        rounded = "half_pixel_for_nn" if op.option("HalfPixelCenters") else "asymmetric"
+        attrs |= {"coordinate_transformation_mode": f"float32_{rounded}", "nearest_mode": "floor"}
     y = b.add("Resize", b.channels_first(op[0]), "", "", sizes, axes=(2, 3), **attrs)
     return b.finish_channels_first(op, y)
 
@@ -63,7 +66,7 @@ def _neighbours(b: TFLiteBuilder, op: TFLiteOp, sizes: str, axis: int) -> str:
 
 
 def _picks_like_onnx(b: TFLiteBuilder, op: TFLiteOp, sizes: str, attrs: dict[str, Any]) -> bool:
-    """Whether Resize, which is faster, picks the same pixels. It does for the usual factors."""
+    """Whether ONNX's own Resize picks the same pixels. It does for the usual factors."""
     counts = b.known(sizes)
     if counts is None or None in op[0].signature[1:3]:
         return _steps_in_fixed_point(op)  # which only approximates what Resize does

@@ -4,11 +4,14 @@ Operator objects tabulate them in float64, and the Graph's NumPy operations call
 so that both round alike.
 """
 
+import functools
 import math
 
 import numpy as np
 
 from qnn.arrays import Array
+
+_ERF_STEPS, _ERF_IS_ONE = 256, 6
 
 
 def sigmoid(x: Array) -> Array:
@@ -36,8 +39,28 @@ def hardswish(x: Array) -> Array:
     return np.asarray(x * hardsigmoid(x))
 
 
+@functools.cache
+def _erf_series() -> Array:
+    """Return seven Taylor coefficients, the highest first, at each step from 0 to `_ERF_IS_ONE`."""
+    x = np.arange(_ERF_IS_ONE * _ERF_STEPS + 1) / _ERF_STEPS
+    derivatives = [
+        np.array([math.erf(each) for each in x]),
+        np.exp(-x * x) * 2 / math.sqrt(math.pi),
+    ]
+    for n in range(5):
+        derivatives.append(-2 * x * derivatives[-1] - 2 * n * derivatives[-2])
+    return np.array([each / math.factorial(n) for n, each in enumerate(derivatives)][::-1])
+
+
 def erf(x: Array) -> Array:
-    return np.asarray(np.vectorize(math.erf, otypes=[x.dtype])(x))
+    """NumPy has none. This is within 3e-16 before it is rounded to the type of `x`."""
+    size = np.minimum(np.abs(x, dtype=np.float64), _ERF_IS_ONE)
+    steps = np.rint(np.nan_to_num(size) * _ERF_STEPS)
+    nearest, rest, total = steps.astype(np.intp), size - steps / _ERF_STEPS, np.zeros(x.shape)
+    for coefficients in _erf_series():
+        total *= rest
+        total += coefficients[nearest]
+    return np.asarray(np.copysign(total, x), x.dtype)
 
 
 def gelu(x: Array, approximate: str = "none") -> Array:

@@ -13,15 +13,25 @@ QNN_INLINE uint64_t repeated(const uint8_t *item, ptrdiff_t size) {
   }
 }
 
-static void fill_runs(uint8_t *output, const uint8_t *input, ptrdiff_t input_stride,
-                      ptrdiff_t count, ptrdiff_t bytes, ptrdiff_t size) {
+QNN_INLINE void fill_with_vectors(uint8_t *output, const uint8_t *input, ptrdiff_t input_stride,
+                                  ptrdiff_t count, ptrdiff_t bytes, const ptrdiff_t size) {
   typedef uint64_t eights __attribute__((vector_size(VECTOR_BYTES)));
   for (; count > 0; count--, output += bytes, input += input_stride) {
-    if (size <= 8 && !(size & (size - 1))) {
-      const floats v = (floats)(repeated(input, size) + (eights){0});
+    const floats v = (floats)(repeated(input, size) + (eights){0});
+    if (bytes <= 16) {  // a wider store would mostly straddle two cache lines
+      memcpy(output, &v, 16);
+    } else {
       for (ptrdiff_t i = 0; i < bytes; i += VECTOR_BYTES) store_floats(output + i, v);
-      continue;
     }
+  }
+}
+
+static void fill_runs(uint8_t *output, const uint8_t *input, ptrdiff_t input_stride,
+                      ptrdiff_t count, ptrdiff_t bytes, ptrdiff_t size) {
+  if (size == 4) return fill_with_vectors(output, input, input_stride, count, bytes, 4);
+  if (size <= 2 || size == 8)
+    return fill_with_vectors(output, input, input_stride, count, bytes, size);
+  for (; count > 0; count--, output += bytes, input += input_stride) {
     memcpy(output, input, size);
     for (ptrdiff_t filled = size; filled < bytes; filled *= 2)
       memcpy(output + filled, output, at_most(filled, bytes - filled));

@@ -15,9 +15,11 @@ from qnn.kernels.rows.arithmetic import emit_binary
 from qnn.kernels.rows.maps import emit_cast, emit_floats, emit_where, number
 from qnn.runtime import native
 from qnn.runtime.schedule import Schedule
+from qnn.runtime.sizes import is_free
 from qnn.runtime.view import FLOAT32, INT64, View, loop_nest
 
 CYCLES_PER_ROW, CYCLES_PER_PASS = 30, 0.25  # the second for each element
+SHORT_ROW = 12  # up to here, two transpositions cost a softmax less than a call for each row
 _LARGEST = float(np.finfo(FLOAT32).max)
 
 
@@ -120,7 +122,21 @@ def emit_running_sum(
 
 
 def emit_softmax(schedule: Schedule, x: View, axis: int, *, logarithm: bool = False) -> View:
-    return emit_rows(schedule, "log_softmax" if logarithm else "softmax", x, [axis], passes=6)
+    length = x.shape[axis]
+    short = not is_free(length) and length <= SHORT_ROW
+    if logarithm or x.size <= length or (x.strides[axis] == 4 and not short):
+        return emit_rows(schedule, "log_softmax" if logarithm else "softmax", x, [axis], passes=6)
+    # The same operations in the same order, with a vector across rows.
+    order, across = x.order, x.strides[axis] != 4
+    if not across:
+        x = schedule.copy(x, [axis, *(each for each in order if each != axis)])
+    below = emit_binary(schedule, "subtract", x, emit_reduction(schedule, "highest", x, [axis]))
+    powers = emit_floats(schedule, "exp", below)
+    share = emit_floats(
+        schedule, "divide_number", emit_reduction(schedule, "sum", powers, [axis]), 1
+    )
+    result = emit_binary(schedule, "multiply", powers, share)
+    return result if across else schedule.copy(result, order)
 
 
 def emit_norm(

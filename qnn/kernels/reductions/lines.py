@@ -19,7 +19,7 @@ from qnn.runtime.sizes import is_free
 from qnn.runtime.view import FLOAT32, INT64, View, loop_nest
 
 CYCLES_PER_ROW, CYCLES_PER_PASS = 30, 0.25  # the second for each element
-SHORT_ROW = 12  # up to here, two transpositions cost a softmax less than a call for each row
+SHORT_ROW = 16  # up to here, two transpositions cost a softmax less than a call for each row
 _LARGEST = float(np.finfo(FLOAT32).max)
 
 

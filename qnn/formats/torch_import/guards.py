@@ -39,7 +39,7 @@ def add_guards(
 
     Each of the `flips` is a set of guards that gave the same graph when all came out otherwise.
     """
-    names = {x.number: call.name for call in b.trace.calls for x in call.results}
+    names = {number: call.name for number, call in b.sources.items()}
     names |= {x.number: b.names[x.number] for x in b.trace.inputs}
     loose = [condition for condition in guards if any(condition in flip for flip in flips)]
     required = {c: _holds(c, guard.outcome) for c, guard in guards.items() if c not in loose}

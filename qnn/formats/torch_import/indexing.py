@@ -1,5 +1,7 @@
 """Reading and writing parts of a tensor."""
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,8 +11,9 @@ import numpy as np
 
 from qnn.arrays import int64
 from qnn.formats.torch_import.calls import Call
+from qnn.formats.torch_import.masks import ramp_of
 from qnn.formats.torch_import.movement import FAR, cut, end_of
-from qnn.formats.torch_import.sizes import broadcast_shape, is_symbolic, torch
+from qnn.formats.torch_import.sizes import is_constant, broadcast_shape, is_symbolic, torch
 from qnn.formats.torch_import.translation import TorchBuilder, dtype_of, translates
 
 INT64 = np.dtype(np.int64)
@@ -29,19 +32,21 @@ def index(b: TorchBuilder, x: Any, indices: Sequence[Any]) -> str:
         raise ValueError("it has a mask, which makes a shape depend on values; use torch.where")
     if len(axes) == 1:
         return b.add("Gather", b.raw(x), b.raw(indices[axes[0]]), axis=axes[0])
-    shape = broadcast_shape([indices[axis].shape for axis in axes])
-    columns = [
-        b.add(
-            "Expand",
-            b.real_after(indices[axis], "Unsqueeze", int64([-1]), INT64),
-            b.sizes([*shape, 1]),
-        )
-        for axis in axes
-    ]
+    rank = max(indices[axis].ndim for axis in axes)
+    ramps = [ramp for axis in axes if (ramp := ramp_of(b, indices[axis]))]
+    if len(ramps) == x.ndim and all(m.axis < n.axis for m, n in itertools.pairwise(ramps)):
+        corner, lengths = b.raw(x), {ramp.axis: ramp.length for ramp in ramps}
+        for axis, ramp in enumerate(ramps):
+            corner = cut(b, corner, axis, 0, ramp.length)
+        sizes = b.sizes(lengths.get(axis, 1) for axis in range(-rank, 0))
+        return b.add("Reshape", corner, sizes, allowzero=1)
+    columns = [b.real_after(indices[axis], "Unsqueeze", int64([-1]), INT64) for axis in axes]
+    shape = b.add("Shape", functools.reduce(functools.partial(b.add, "Add"), columns))
+    columns = [b.add("Expand", column, shape) for column in columns]
     source = b.transpose(b.raw(x), [*axes, *(axis for axis in range(x.ndim) if axis not in axes)])
     y = b.add("GatherND", source, b.add("Concat", *columns, axis=-1))
     # Indices that stand side by side put their axes in their own place; others put them first.
-    before, rank = axes[0] if axes[-1] - axes[0] < len(axes) else 0, len(shape)
+    before = axes[0] if axes[-1] - axes[0] < len(axes) else 0
     order = [
         *range(rank, rank + before),
         *range(rank),
@@ -69,7 +74,7 @@ def unfold(b: TorchBuilder, x: Any, axis: int, size: int, step: int) -> str:
 
 def _splice(b: TorchBuilder, x: str, part: str, axis: int, start: Any, end: Any) -> str:
     """Return `x` with `part` in place of a run of positions along an axis."""
-    from_first = start is None or (not is_symbolic(start) and start == 0)
+    from_first = start is None or is_constant(start, 0)
     pieces = [part] if from_first else [cut(b, x, axis, 0, start), part]
     if end is not None and (is_symbolic(end) or end < FAR):
         # Counting what is there already is right even for bounds that cross.

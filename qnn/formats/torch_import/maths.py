@@ -8,8 +8,9 @@ import numpy as np
 
 from qnn.arrays import int64
 from qnn.formats.torch_import.calls import numpy_dtype
+from qnn.formats.torch_import.masks import is_all_true, ramp_of
 from qnn.formats.torch_import.shape_nodes import floored_remainder
-from qnn.formats.torch_import.sizes import pinned, torch, unchecked
+from qnn.formats.torch_import.sizes import is_constant, pinned, torch, unchecked
 from qnn.formats.torch_import.translation import TorchBuilder, dtype_of, translates
 
 ALIKE = "abs atan ceil cos erf exp expm1 floor log log1p mish neg reciprocal relu round sigmoid"
@@ -170,6 +171,8 @@ def _truth(b: TorchBuilder, name: str) -> str:
 
 @translates(" ".join(COMPARISONS), stored=True)
 def compare(b: TorchBuilder, x: Any, y: Any) -> str:
+    if b.op == "ge" and is_constant(y, 0) and ramp_of(b, x):
+        return _truth(b, b.add("Expand", np.True_, b.shape(x)))
     dtype = _common_dtype(x, y)
     result = b.add(COMPARISONS[b.op], b.real(x, dtype), b.real(y, dtype))
     return _truth(b, b.add("Not", result) if b.op == "ne" else result)
@@ -195,7 +198,11 @@ def all_or_any(b: TorchBuilder, x: Any, axes: Any = None, keep: bool = False) ->
 @translates("bitwise_not bitwise_and bitwise_or bitwise_xor")
 def bitwise(b: TorchBuilder, *operands: Any) -> str:
     op = ("" if b.real_dtype.kind == "b" else "Bitwise") + b.op.removeprefix("bitwise_").title()
-    return b.add(op, *(b.real(x, b.real_dtype) for x in operands))
+    names = [b.real(x, b.real_dtype) for x in operands]
+    for name, other in zip(names, names[::-1], strict=True):
+        if op == "And" and is_all_true(b, name):
+            return b.add("Expand", other, b.add("Shape", name))
+    return b.add(op, *names)
 
 
 @translates("where")

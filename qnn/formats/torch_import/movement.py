@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from qnn.arrays import int64
-from qnn.formats.torch_import.sizes import is_symbolic, pinned, symbolic
+from qnn.formats.torch_import.sizes import is_constant, is_symbolic, pinned, symbolic
 from qnn.formats.torch_import.translation import TorchBuilder, dtype_of, translates
 
 FAR = np.iinfo(np.int64).max  # Slice clamps this to the end of an axis
@@ -84,7 +84,7 @@ def transpose(b: TorchBuilder, x: Any, first: int = 0, second: int = -1) -> Any:
 
 @translates("expand", stored=True)
 def expand(b: TorchBuilder, x: Any, shape: Sequence[int], *_: Any) -> str:
-    sizes = [1 if not is_symbolic(n) and n == -1 else n for n in shape]  # ONNX's mark for "keep"
+    sizes = [1 if is_constant(n, -1) else n for n in shape]  # ONNX's mark for "keep"
     return b.add("Expand", b.raw(x), b.sizes(sizes))
 
 
@@ -100,11 +100,8 @@ def repeat(b: TorchBuilder, x: Any, counts: Sequence[int]) -> str:
 def slice_(
     b: TorchBuilder, x: Any, axis: int, start: int | None, end: int | None, step: int
 ) -> str:
-    if not any(map(is_symbolic, (start, end, step))) and (
-        start or 0,
-        end is None or end >= FAR,
-        step,
-    ) == (0, True, 1):
+    to_the_end = end is None or is_constant(end, FAR)
+    if (start is None or is_constant(start, 0)) and to_the_end and is_constant(step, 1):
         return b.raw(x)
     return cut(b, b.raw(x), axis, start, end, step)
 

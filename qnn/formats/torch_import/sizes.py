@@ -98,7 +98,7 @@ class Expression:
             if neutral.guards is None and (op, repr(neutral.example)) in _NEUTRAL:
                 return other
         guards = next((arg.guards for arg in args if arg.guards is not None), None)
-        if guards is None or (op in COMPARISONS and args[0] == args[1]):
+        if guards is None or (op in (*COMPARISONS, "sub") and args[0] == args[1]):
             return Expression.of(result)
         return Expression(op, args, type(result), result, guards)
 
@@ -236,6 +236,11 @@ class RealSize(_Number, torch.SymFloat):  # type: ignore[name-defined,misc]
 
 def is_symbolic(x: Any) -> bool:
     return isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def is_constant(x: Any, number: int) -> bool:
+    """Compare without leaving a guard: a Size is no constant."""
+    return isinstance(x, int) and not is_symbolic(x) and x == number
 
 
 def symbolic(op: str, *operands: Any) -> Any:

@@ -16,7 +16,7 @@ from qnn.formats.builder import GraphBuilder, Translators
 from qnn.formats.torch_import.calls import Call, Trace, Value, array_of, numpy_dtype
 from qnn.formats.torch_import.shape_nodes import ShapeNodes
 from qnn.formats.torch_import.sizes import Expression, is_symbolic, pinned, torch
-from qnn.graph.ir import Graph, Operand
+from qnn.graph.ir import Graph, Node, Operand
 
 Translator = Callable[..., Any]
 """From a TorchBuilder and an operator's arguments, the name of its result, or a list of names."""
@@ -75,6 +75,7 @@ class TorchBuilder(GraphBuilder):
         self.trace = trace
         self.outputs = {self.graph.fresh_name(name): y for name, y in trace.outputs.items()}
         self.names = {x.number: name for x, name in zip(trace.inputs, inputs, strict=True)}
+        self.sources = {y.number: call for call in trace.calls for y in call.results}
         self.shapes = ShapeNodes(self, self._name)
         self._constants: dict[int, tuple[Any, str]] = {}
         self._node_names: set[str] = set()
@@ -146,6 +147,9 @@ class TorchBuilder(GraphBuilder):
     @property
     def working_dtype(self) -> DType:
         return _widened(self.real_dtype)
+
+    def producer(self, name: str) -> Node | None:
+        return self._producers.get(name)
 
     def _name(self, number: int) -> str:
         if number not in self.names:

@@ -168,6 +168,7 @@ UNQUANTIZED = [
     case("LOCAL_RESPONSE_NORMALIZATION", IMAGE, options="LocalResponseNormalization", **LRN),
     pool("L2_POOL_2D", SAME, 1),
     case("REDUCE_PROD", IMAGE, ints(3), options="Reducer"),
+    case("UNSORTED_SEGMENT_PROD", (4, 3), ints(2, -1, 0, 2), np.int32(3)),
     case("CUMSUM", IMAGE, np.int32(2), options="Cumsum", exclusive=True, reverse=True),
     case("WHERE", (3, 4), dtype="bool", outputs=["int64"]),
     case("PADV2", IMAGE, ints((0, 0), (1, 2), (0, 3), (0, 0)), np.float32([-2.5])),

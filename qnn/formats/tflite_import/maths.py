@@ -142,6 +142,17 @@ def reduction(b: TFLiteBuilder, op: TFLiteOp) -> None:
     b.finish(op, y)
 
 
+@translates("UNSORTED_SEGMENT_PROD")
+def segment_product(b: TFLiteBuilder, op: TFLiteOp) -> None:
+    """The converter multiplies sizes with this, for an Einsum whose shapes are free."""
+    x, segments = b.raw(op[0]), b.constant(op[1])
+    if segments.ndim != 1:
+        raise ValueError(f"its segment_ids have shape {segments.shape}; qnn reads a list")
+    groups = (np.flatnonzero(segments == index) for index in range(b.constant(op[2]).item()))
+    products = [b.add("ReduceProd", b.add("Gather", x, rows), int64([0])) for rows in groups]
+    b.store(op.output, b.add("Concat", *products, axis=0))
+
+
 def _store_indices(b: TFLiteBuilder, op: TFLiteOp, index: int, indices: str) -> None:
     tensor = op.outputs[index]
     b.store(tensor, indices if tensor.dtype == np.int64 else b.cast(indices, tensor.dtype))

@@ -25,7 +25,9 @@ def ramp_of(b: TorchBuilder, x: Any) -> Ramp | None:
         return None
     if call.op == "aten.arange":
         *start, length = call.args[:-4][:2]
-        is_plain = all(is_constant(n, 0) for n in start) and all(is_constant(n, 1) for n in call.args[2:-4])
+        is_plain = all(is_constant(n, 0) for n in start) and all(
+            is_constant(n, 1) for n in call.args[2:-4]
+        )
         return Ramp(-1, length) if is_plain and isinstance(length, int) else None
     source = call.args[0]
     if not (ramp := ramp_of(b, source)):

@@ -3,6 +3,8 @@
 ReLU, pools and residual additions commute with a positive factor on each channel. So the layers
 that write a set of tensors joined by such nodes can divide a narrow channel by a small factor,
 which gives it more of the 256 steps, and the layers that read them can multiply it back.
+
+Smoothing does the same for any tensor that is computed in float, at the cost of a multiplication.
 """
 
 from collections import defaultdict
@@ -22,6 +24,7 @@ from qnn.calibration.structure import (
     is_layer,
     layer_axis,
     rescale_layer,
+    shape_of,
     to_filters,
 )
 from qnn.calibration.weights import WEIGHT_LIMIT
@@ -33,6 +36,8 @@ _EXPONENTS = (0.25, 0.5, 0.75, 1.0)
 _FLOORS = (1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 64)
 # Roughly the share of the weights' error that outlasts fitted rounding and bias correction.
 _WEIGHT_ERROR_LEFT = 0.5
+# Smoothing must promise to remove this share of a layer's noise to be worth its multiplication.
+_SMOOTHING_GAIN = 0.2
 
 
 class Stream(NamedTuple):
@@ -60,23 +65,45 @@ def equalize(
     graph = placement.graph
     changed: set[str] = set()
     for stream in find_streams(placement, tensors, axes):
-        rounded = [name for name in stream.tensors if name in placement.rounded]
+        if not set(stream.writers + stream.readers) <= placement.layers.keys():
+            continue
+        rounded = [name for name in stream.tensors if name in placement.measured]
         owners = [statistics[name] for name in rounded if placement.owner(name) == name]
         readers = [_Reader(graph, node, statistics) for node in stream.readers]
         if (factors := _best_factors(owners, readers)) is not None:
             stream.divide(graph, factors)
-            for name in stream.tensors:
+            for name in filter(statistics.__contains__, stream.tensors):
                 statistics[name].divide(factors)
             changed.update(stream.tensors)
     return changed
 
 
+def smoothing_factors(
+    placement: Placement,
+    tensors: Probe,
+    axes: Mapping[str, int],
+    statistics: Mapping[str, Statistics],
+) -> dict[str, Array]:
+    """Return a divisor for each channel of those inputs of layers that would gain from one."""
+    graph, found = placement.graph, {}
+    for name, layers in placement.layers_by_input.items():
+        rank = len(shape_of(tensors, name))
+        if all(
+            axes[name] == layer_axis(node, rank) and node.inputs[1] not in placement.shared
+            for node in layers
+        ):
+            readers = [_Reader(graph, node, statistics) for node in layers]
+            if (factors := _best_factors([statistics[name]], readers, _SMOOTHING_GAIN)) is not None:
+                found[name] = factors.astype(np.float32)
+    return found
+
+
 def _carried(node: Node, graph: Graph, tensors: Probe, axes: Mapping[str, int]) -> tuple[str, ...]:
     """Return the inputs whose per-channel factors come out of a node unchanged."""
-    axis, shape = axes.get(node.output), tensors[node.output].shape or ()
+    axis, shape = axes.get(node.output), shape_of(tensors, node.output)
 
     def aligned(name: str) -> bool:
-        own = tensors[name].shape or ()
+        own = shape_of(tensors, name)
         same_axis = axis is not None and axes.get(name) == axis
         return same_axis and len(own) == len(shape) and own[axes[name]] == shape[axes[name]]
 
@@ -113,8 +140,10 @@ def find_streams(placement: Placement, tensors: Probe, axes: Mapping[str, int]) 
     for node in filter(lambda node: node.op not in SHAPE_READERS, graph.nodes):
         if is_layer(graph, node):
             x = node.inputs[0]
-            if axes.get(x) != layer_axis(node, len(tensors[x].shape or ())):
+            if axes.get(x) != layer_axis(node, len(shape_of(tensors, x))):
                 pinned.add(x)
+            if node.inputs[1] in placement.shared or node.output not in tensors:
+                pinned.update((x, node.output))
             continue
         carried = _carried(node, graph, tensors, axes)
         pinned.update(name for name in node.inputs if name not in carried)
@@ -170,11 +199,15 @@ def _candidates(tensors: list[Statistics]) -> Iterator[Array]:
                 yield np.maximum(widest, floor) ** exponent
 
 
-def _best_factors(tensors: list[Statistics], readers: list[_Reader]) -> Array | None:
+def _best_factors(
+    tensors: list[Statistics], readers: list[_Reader], gain: float = 0
+) -> Array | None:
     def noise(factors: Array) -> float:
         spans = ((t.high / factors).max() - (t.low / factors).min() for t in tensors)
         squared_steps = sum((span / STEPS) ** 2 for span in spans)
         return sum(reader.noise(factors, squared_steps) for reader in readers)
 
     best = min(_candidates(tensors), key=noise, default=None)
-    return best if best is not None and noise(best) < noise(np.ones_like(best)) else None
+    return (
+        best if best is not None and noise(best) < (1 - gain) * noise(np.ones_like(best)) else None
+    )

@@ -1,61 +1,89 @@
-"""Which nodes will run on integers, which tensors are rounded, and which of those share a scale."""
+"""Which nodes can run on integers, which tensors that rounds, and which of those share a scale."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
 
-import numpy as np
-
-from qnn.calibration.structure import MAXIMA, POOLS, REDUCTIONS, Probe, is_layer
+from qnn.calibration.structure import (
+    Probe,
+    Role,
+    dependents,
+    is_embedding,
+    is_float,
+    is_layer,
+    role,
+    shape_of,
+    shared_weights,
+)
 from qnn.graph.ir import Graph, Node
-from qnn.operations import ELEMENTWISE, MOVEMENT, SHAPE_READERS
+from qnn.operations import ELEMENTWISE, SHAPE_READERS
 
-ARITHMETIC = frozenset({"Add", "Sub", "Mul"})
-_OTHER_OPERATORS = POOLS | REDUCTIONS | {"ArgMax", "Pad", "PRelu", "Resize", "Softmax"}
+
+class Precision(Enum):
+    """How a layer with 8-bit weights gets its input."""
+
+    BYTES = auto()
+    """As bytes with a fixed scale, from cheap operations that work on bytes too."""
+    FLOATS = auto()
+    """As floats, which it smooths and rounds itself: a Linear does so row by row."""
+
+
+Choice = Mapping[Node, Precision]
+"""The layers that get 8-bit weights. The others stay in float."""
+
+
+@dataclass(eq=False)
+class Block:
+    """Cheap operations that touch each other, and the layers that read their results.
+
+    Either all of a block's layers take bytes, or its cheap operations run in float. So a block's
+    noise and time hardly depend on what is chosen for another.
+    """
+
+    nodes: list[Node] = field(default_factory=list)
+    layers: list[Node] = field(default_factory=list)
+    rounded: list[str] = field(default_factory=list)
 
 
 class Placement:
-    """The places of the QuantizeLinear nodes in a prepared graph.
+    """The most that can be done on integers in a prepared graph, divided into blocks.
 
     A table is a set of element-wise nodes that depend on one tensor. Only its input and its result
     are rounded, which is what makes one step of hard-swish, SiLU or GELU however it is spelled.
     """
 
     def __init__(self, graph: Graph, tensors: Probe, excluded: Collection[str] = ()) -> None:
-        self.graph = graph
-        self._tensors = tensors
-        self._producers = graph.producers()
+        self.graph, self.shared = graph, shared_weights(graph)
+        self._tensors, self._producers, self._readers = (
+            tensors,
+            graph.producers(),
+            graph.consumers(),
+        )
         self._outputs = {info.name for info in graph.outputs}
-        self._readers = graph.consumers()
-        variables = {info.name for info in graph.inputs}
-        nodes = []
-        for node in graph.nodes:
-            if node.op not in SHAPE_READERS and variables.intersection(node.inputs):
-                variables.update(filter(None, node.outputs))
-                nodes.append(node)
-        self.activations = {name for name in variables if tensors[name].dtype == np.float32}
+        variables = dependents(graph, (info.name for info in graph.inputs))
+        self.activations = {name for name in variables if is_float(tensors, name)}
         """The float tensors that depend on the values of an input, not merely on its shape."""
+        self.layers: dict[Node, Precision] = {}
+        """The fastest precision of each layer and embedding."""
         self.tables: dict[Node, str] = {}
         """The tensor that each node of a table is a function of."""
-        self._fused: set[Node] = set()
         self._table_results: set[str] = set()
-        self._floats = {node for node in nodes if any(name in excluded for name in node.outputs)}
-        while self._settle(nodes):
-            pass
-        self.integer = {node for node in nodes if node not in self._floats}
-        inner = {node.inputs[0] for node in self._fused}
-        inner |= {node.output for node in self.tables} - self._table_results
-        for node in self.integer:
-            if is_layer(graph, node) or node.op in ("Concat", "Softmax"):
-                inner.update(self._real_results(node))
-        touched = (name for node in nodes if node in self.integer for name in _ends(node))
-        self.rounded = dict.fromkeys(n for n in touched if n in self.activations and n not in inner)
-        """The tensors that get a QuantizeLinear, in order."""
-        self._shares = self._find_shares(nodes)
-        self.answers = set(self._outputs)
-        """The outputs, and the tensors whose values reach them one by one, extremes included."""
-        for node in reversed(nodes):
-            passes = node.op in MOVEMENT or node.op in ("Clip", "Concat", "Relu", "Softmax")
-            if passes and self.answers.intersection(node.outputs):
-                self.answers.update(node.inputs)
+        nodes = [
+            node
+            for node in graph.nodes
+            if node.output in self.activations and node.output not in excluded
+        ]
+        cheap = self._settle(nodes)
+        self.layers_by_input: dict[str, list[Node]] = {}
+        for node in filter(lambda node: is_layer(graph, node), self.layers):
+            self.layers_by_input.setdefault(node.inputs[0], []).append(node)
+        self.blocks = self._find_blocks(cheap)
+        self.rounded = dict.fromkeys(name for block in self.blocks for name in block.rounded)
+        """The tensors that get a QuantizeLinear if every layer has its fastest precision."""
+        self.measured = self.rounded | dict.fromkeys(self.layers_by_input)
+        """The tensors that get one under some choice."""
+        self._shares = self._find_shares(cheap)
 
     def readers(self, name: str) -> list[Node]:
         """Return the nodes that read a tensor's values."""
@@ -82,81 +110,77 @@ class Placement:
         after = self.only_reader(add.output)
         if after is None or after.op != "Relu":
             return None
-        if self._tensors[name].shape != self._tensors[add.output].shape:
+        if shape_of(self._tensors, name) != shape_of(self._tensors, add.output):
             return None
         return add.inputs[1 - add.inputs.index(name)]
 
-    def _real_results(self, writer: Node) -> list[str]:
-        """Return a node's result and its moved forms, unless an integer operator needs one of them.
+    def _sources(self, node: Node) -> list[str]:
+        return [name for name in node.inputs if name in self.activations]
 
-        Where a step can write floats, rounding these would only lose bits and clip top scores.
-        A convolution is faster writing bytes, though, which counts when it makes a whole image.
-        """
-        names = [writer.output]
-        for moved in names:
-            for node in filter(self.integer.__contains__, self.readers(moved)):
-                if node.op not in MOVEMENT:
-                    return []
-                names += node.outputs
-        sizes = (self._tensors[writer.output].shape or ())[2:]
-        makes_image = writer.op in ("Conv", "ConvTranspose") and set(sizes) != {1}
-        return [] if makes_image and self._outputs.intersection(names) else names
+    def _settle(self, nodes: list[Node]) -> list[Node]:
+        """Classify the layers, and return the cheap nodes between those that take bytes."""
+        while True:
+            cheap = self._leading_to_layers(self._following_layers(nodes))
+            self.tables = {node: self.tables[node] for node in cheap if node in self.tables}
+            integer = {*cheap, *self.layers}
+            results = {
+                node.output
+                for node in self.tables
+                if any(r in integer and r not in self.tables for r in self.readers(node.output))
+            }
+            # A result is rounded, so what was one table with it may be one no longer.
+            if results <= self._table_results:
+                return cheap
+            self._table_results |= results
 
-    def _settle(self, nodes: list[Node]) -> bool:
-        """Classify the nodes once, and say whether that changed what the next round assumes."""
-        before = len(self._floats), len(self._table_results)
-        self.tables, self._fused = {}, set()
+    def _following_layers(self, nodes: list[Node]) -> list[Node]:
+        """Return the cheap nodes that can get all their inputs as bytes."""
+        self.layers, self.tables = {}, {}
+        given = {info.name for info in self.graph.inputs}
+        on_bytes, cheap = set[str](), []
         for node in nodes:
-            if node in self._floats:
-                continue
-            if self._is_fused_clamp(node):
-                self._fused.add(node)
-            elif origin := self._table_origin(node):
-                self.tables[node] = origin
-            elif not self._has_operator(node):
-                self._floats.add(node)
-            # Rounding a float result only to move it or look it up would lose accuracy in vain.
-            sources = (
-                self._producers.get(name) for name in node.inputs if name in self.activations
-            )
-            if self._is_light(node) and all(source in self._floats for source in sources):
-                self._floats.add(node)
-                self.tables.pop(node, None)
-        for node in reversed(nodes):
-            readers = [reader for name in node.outputs for reader in self.readers(name)]
-            is_output = bool(self._outputs.intersection(node.outputs))
-            # Nor is arithmetic worth it if NumPy gets the result, as in attention with its mask.
-            cheap = self._is_light(node) or node.op in ARITHMETIC or node.op == "Softmax"
-            if cheap and not is_output and self._floats.issuperset(readers):
-                self._floats.add(node)
-            elif node in self.tables and not self.feeds_only_tables(node.output):
-                if node.output in self.activations:
-                    self._table_results.add(node.output)
-                else:
-                    self._floats.add(node)
-        return before != (len(self._floats), len(self._table_results))
+            if is_embedding(self.graph, node):
+                self.layers[node] = Precision.FLOATS
+            elif is_layer(self.graph, node):
+                # After a float operation, such as a norm, a range for each row costs no more.
+                x = node.inputs[0]
+                by_rows = node.op == "Linear" and x not in on_bytes and x not in given
+                self.layers[node] = Precision.FLOATS if by_rows else Precision.BYTES
+                on_bytes.update(() if by_rows else node.outputs)
+            elif role(node) is Role.MOVEMENT and given.issuperset(self._sources(node)):
+                given.update(node.outputs)
+            elif on_bytes.issuperset(self._sources(node)):
+                if not self._is_fused_clamp(node) and (origin := self._table_origin(node)):
+                    self.tables[node] = origin
+                if node in self.tables or self._is_fused_clamp(node) or self._has_operator(node):
+                    on_bytes.update(node.outputs)
+                    cheap.append(node)
+        return cheap
 
-    def _is_light(self, node: Node) -> bool:
-        """Say whether a node gains too little from integers to be worth a rounding of its own."""
-        return node in self.tables or node.op in {*MOVEMENT, "Concat", "GlobalMaxPool", "ReduceMax"}
+    def _leading_to_layers(self, cheap: list[Node]) -> list[Node]:
+        """Drop the nodes whose results no layer takes as bytes: rounding for them gains nothing."""
+        kept = {node for node, precision in self.layers.items() if precision is Precision.BYTES}
+        for node in reversed(cheap):
+            if any(reader in kept for name in node.outputs for reader in self.readers(name)):
+                kept.add(node)
+        return [node for node in cheap if node in kept]
 
     def _is_scalar(self, name: str) -> bool:
         return not name or (name in self.graph.constants and self.graph.constants[name].size == 1)
 
     def _is_fused_clamp(self, node: Node) -> bool:
-        producer = self._producers.get(node.inputs[0])
+        producer = self._producers.get(node.input(0))
         return (
             node.op in ("Relu", "Clip")
             and all(map(self._is_scalar, node.inputs[1:]))
             and producer is not None
-            and (producer.op in ARITHMETIC or is_layer(self.graph, producer))
-            and producer not in self._floats
+            and (producer.op in ("Add", "Sub", "Mul") or producer in self.layers)
             and producer not in self.tables
             and self.only_reader(producer.output) is node
         )
 
     def _table_origin(self, node: Node) -> str | None:
-        if node.op not in ELEMENTWISE:
+        if node.op not in ELEMENTWISE or role(node) is Role.PRECISE:
             return None
         origins = set()
         for name in node.inputs:
@@ -168,40 +192,61 @@ class Placement:
         return origins.pop() if len(origins) == 1 and origins <= self.activations else None
 
     def _has_operator(self, node: Node) -> bool:
-        constants = self.graph.constants
-        if node.op in ARITHMETIC or node.op == "Concat":
-            return node.output in self.activations and all(
-                name in self.activations
-                or (name in constants and np.isfinite(constants[name]).all())
-                for name in node.inputs
-            )
-        if node.inputs[0] not in self.activations or self.activations.intersection(node.inputs[1:]):
+        if role(node) not in (Role.MOVEMENT, Role.SUM):
             return False
-        if node.op == "MaxPool":
-            return not any(node.outputs[1:])
-        if node.op == "Resize":
-            return bool(node.attrs.get("mode") != "cubic" and not node.attrs.get("antialias"))
-        return is_layer(self.graph, node) or node.op in MOVEMENT or node.op in _OTHER_OPERATORS
+        if not self.activations.issuperset(filter(None, node.outputs)):
+            return False
+        if node.op in ("Add", "Sub", "Mul", "Concat"):
+            return all(n in self.activations or n in self.graph.constants for n in node.inputs)
+        return self._sources(node) == [node.inputs[0]]
 
-    def _find_shares(self, nodes: list[Node]) -> dict[str, str]:
+    def _find_blocks(self, cheap: list[Node]) -> list[Block]:
+        inner = {node.inputs[0] for node in cheap if self._is_fused_clamp(node)}
+        inner |= {node.output for node in self.tables} - self._table_results
+        roots = Roots([*self._sources(node), *filter(None, node.outputs)] for node in cheap)
+        blocks = defaultdict[object, Block](Block)
+        for node, precision in self.layers.items():
+            if precision is Precision.BYTES:
+                block = blocks[roots[node.inputs[0]]]
+                block.rounded.append(node.inputs[0])
+            else:
+                block = blocks[node.inputs[0], precision]
+            block.layers.append(node)
+        for node in cheap:
+            block = blocks[roots[node.output]]
+            block.nodes.append(node)
+            block.rounded += (n for n in (*self._sources(node), *node.outputs) if n)
+        for block in blocks.values():
+            block.rounded = [name for name in dict.fromkeys(block.rounded) if name not in inner]
+        return list(blocks.values())
+
+    def _find_shares(self, cheap: list[Node]) -> dict[str, str]:
         """Give one scale to both sides of a node that selects values, so none is rounded twice.
 
         Where nothing else reads the input, the output's range is the one that matters.
         """
         shares: dict[str, str] = {}
-        for node in nodes:
-            if node not in self.integer or node.output not in self.rounded:
-                continue
-            joins = node.op in ("Concat", "Pad")
-            nearest = node.op == "Resize" and node.attrs.get("mode", "nearest") == "nearest"
-            if joins or nearest or node.op in MOVEMENT or node.op in MAXIMA:
-                for name in filter(self.rounded.__contains__, node.inputs):
-                    if self.only_reader(name) and name not in shares and len(node.outputs) == 1:
-                        shares[name] = node.output
-                    elif not joins:
-                        shares.update(dict.fromkeys(node.outputs, name))
+        for node in filter(lambda node: role(node) is Role.MOVEMENT, cheap):
+            for name in self._sources(node):
+                if self.only_reader(name) and name not in shares and len(node.outputs) == 1:
+                    shares[name] = node.output
+                elif node.op not in ("Concat", "Pad"):  # These bring in other values.
+                    shares.update(dict.fromkeys(node.outputs, name))
         return shares
 
 
-def _ends(node: Node) -> tuple[str, ...]:
-    return node.inputs + node.outputs
+class Roots:
+    """Gives one name to all the tensors that are linked, directly or through others."""
+
+    def __init__(self, links: Iterable[Iterable[str]]) -> None:
+        self._parents: dict[str, str] = {}
+        for first, *others in links:
+            for name in others:
+                if self[name] != self[first]:
+                    self._parents[self[name]] = self[first]
+
+    def __getitem__(self, name: str) -> str:
+        while (parent := self._parents.get(name)) is not None:
+            self._parents[name] = self._parents.get(parent, parent)  # Keeps the paths short.
+            name = parent
+        return name

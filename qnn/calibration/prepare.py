@@ -5,7 +5,17 @@ from dataclasses import replace
 import numpy as np
 
 from qnn.arrays import Array
-from qnn.calibration.structure import Probe, is_layer, layer_axis, rescale_layer, to_filters
+from qnn.calibration.structure import (
+    Probe,
+    identity,
+    is_float,
+    is_layer,
+    layer_axis,
+    rescale_layer,
+    shape_of,
+    shared_weights,
+    to_filters,
+)
 from qnn.graph.ir import Graph, Node
 
 
@@ -16,26 +26,34 @@ def prepare(source: Graph, tensors: Probe, excluded: set[str]) -> Graph:
     them through folding. In the result each layer has a weight and a bias of its own, so later
     stages may replace them under the same names.
     """
-    graph = Graph(source.inputs, source.outputs, [], dict(source.constants), {*tensors})
+    graph = Graph(source.inputs, source.outputs, [], dict(source.constants), {*source.names})
     readers, outputs = source.consumers(), {info.name for info in source.outputs}
+    shared = {identity(source.constants[name]) for name in shared_weights(source)}
     open_layers: dict[str, int] = {}  # the position of each layer that has only one reader
     for node in source.nodes:
-        rank = len(tensors[node.output].shape or ())
-        position = None
+        if node.output not in tensors:
+            graph.nodes.append(node)
+            continue
+        rank = len(shape_of(tensors, node.output))
+        position, count = None, len(graph.nodes)
         for name in filter(open_layers.__contains__, node.inputs):
             layer = graph.nodes[open_layers[name]]
-            if tensors[name].shape == tensors[node.output].shape and (
-                affine := _as_affine(graph, node, name, layer_axis(layer, rank), rank)
+            if (
+                rank
+                and tensors[name].shape == tensors[node.output].shape
+                and (affine := _as_affine(graph, node, name, layer_axis(layer, rank), rank))
             ):
+                if (affine[0] != 1).any():
+                    if identity(graph.constants[layer.inputs[1]]) in shared:
+                        continue
+                    rescale_layer(graph, layer, outputs=_per_output(graph, layer, affine[0]))
                 position = open_layers[name]
-                rescale_layer(graph, layer, outputs=_per_output(graph, layer, affine[0]))
                 bias = graph.constants[layer.inputs[2]] + affine[1]
                 graph.constants[layer.inputs[2]] = bias.astype(np.float32)
                 graph.nodes[position] = replace(layer, outputs=node.outputs)
                 if name in excluded:
                     excluded.add(node.output)
         if position is None:
-            count = len(graph.nodes)
             _append(graph, node, tensors)
             if node.output in excluded:
                 excluded.update(added.output for added in graph.nodes[count:])
@@ -90,10 +108,15 @@ def _as_linear(graph: Graph, gemm: Node) -> tuple[Array, Array] | None:
     return weight, np.float32(attrs.get("beta", 1)) * np.broadcast_to(bias.ravel(), len(weight))
 
 
+def _has_weight_on_the_left(graph: Graph, node: Node, tensors: Probe) -> bool:
+    weight = graph.constants.get(node.inputs[0])
+    return weight is not None and weight.ndim == 2 and bool(shape_of(tensors, node.inputs[1]))
+
+
 def _append(graph: Graph, node: Node, tensors: Probe) -> None:
     """Append a node, in a form that has an integer operator if there is one."""
-    x, rank = node.input(0), len(tensors[node.output].shape or ())
-    is_float = tensors[node.output].dtype == np.float32
+    x, rank = node.input(0), len(shape_of(tensors, node.output))
+    floats = is_float(tensors, node.output)
     other = graph.constants.get(node.input(1))
 
     def add(op: str, *inputs: str | Array, **attrs: object) -> None:
@@ -110,7 +133,8 @@ def _append(graph: Graph, node: Node, tensors: Probe) -> None:
         )
     elif (
         node.op == "BatchNormalization"
-        and is_float
+        and floats
+        and rank
         and (affine := _as_affine(graph, node, x, 1, rank))
     ):
         factor, offset = (values.astype(np.float32) for values in affine)
@@ -118,11 +142,21 @@ def _append(graph: Graph, node: Node, tensors: Probe) -> None:
             add("Add", graph.add("Mul", x, factor, name=node.name), offset)
         else:
             add("Conv", x, factor.reshape(-1, *(1,) * (rank - 1)), offset, group=len(factor))
-    elif node.op == "Gemm" and is_float and (parameters := _as_linear(graph, node)):
+    elif node.op == "Gemm" and floats and (parameters := _as_linear(graph, node)):
         add("Linear", x, *parameters)
-    elif node.op in ("Cast", "CastLike") and is_float and tensors[x].dtype == np.float32:
+    elif node.op == "MatMul" and floats and _has_weight_on_the_left(graph, node, tensors):
+        weight, x = graph.constants[x], node.inputs[1]
+        parameters = weight, np.zeros(len(weight), np.float32)
+        if rank == 1:
+            add("Linear", x, *parameters)
+        else:
+            swap = (*range(rank - 2), rank - 1, rank - 2)
+            rows = graph.add("Transpose", x, perm=swap)
+            product = graph.add("Linear", rows, *parameters, name=node.name or node.output)
+            graph.add("Transpose", product, output=node.output, perm=swap)
+    elif node.op in ("Cast", "CastLike") and floats and is_float(tensors, x):
         add("Identity", x)
-    elif node.op == "Div" and is_float and other is not None and other.size > 1 and other.all():
+    elif node.op == "Div" and floats and other is not None and other.size > 1 and other.all():
         add("Mul", x, 1 / other)
     elif node.op == "Sum" and len(node.inputs) > 1:
         for name in node.inputs[1:-1]:

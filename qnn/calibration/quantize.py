@@ -2,23 +2,26 @@
 
 import difflib
 import math
+import numbers
 import os
-import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from typing import Any
 
-from qnn.arrays import Array
-from qnn.calibration.cautions import float_nodes, starved_tensors
-from qnn.calibration.equalize import equalize
-from qnn.calibration.placement import Placement
+import numpy as np
+
+from qnn.calibration.costs import Costs
+from qnn.calibration.fitting import Calibration, calibrate
+from qnn.calibration.noise import Judge
+from qnn.calibration.placement import Placement, Precision
+from qnn.calibration.precision import DEFAULT_FLOOR, choose
 from qnn.calibration.prepare import prepare
-from qnn.calibration.ranges import METHODS, Ranges
-from qnn.calibration.rewrite import Rewriter
-from qnn.calibration.samples import Spool, progress, spooled
-from qnn.calibration.statistics import gather, watch
-from qnn.calibration.structure import channel_axes, is_layer, probe
-from qnn.calibration.weights import LayerFit
+from qnn.calibration.ranges import METHODS
+from qnn.calibration.rewrite import rewrite
+from qnn.calibration.running import guess, has_branches, probe
+from qnn.calibration.samples import Sample, hold_out, spooled
+from qnn.calibration.structure import CONVERSIONS, is_embedding, weight_name
 from qnn.formats.loading import read_graph
 from qnn.graph.ir import Graph, Node
 from qnn.graph.simplify import simplify
@@ -27,79 +30,84 @@ from qnn.runtime.settings import check_threads
 
 Source = str | os.PathLike[str] | Model
 
-# Weights and biases gain little from more samples, or more positions of a kernel, than these.
-_FITTED_SAMPLES, _FITTED_POSITIONS = 128, 8192
-
 
 def quantize_model(
     source: Source,
-    samples: Iterable[Any],
+    samples: Iterable[Any] | None = None,
     *,
     method: str = "mse",
     exclude: Iterable[str] = (),
+    min_db: float | None = None,
     threads: int | None = None,
 ) -> Model:
     """Return an 8-bit version of a float model, with the same float inputs and outputs.
 
     source: an .onnx, .tflite or .qnn file, or a Model such as `from_torch` returns.
     samples: typical input batches, read once; tuples or dicts where there are several inputs.
+        A fifth of them is held out to measure `model.accuracy`. Transformers can do without.
     method: how a tensor's range is chosen: "mse" (least squared error), "percentile" or "minmax".
     exclude: names of nodes, or of their outputs, to keep in float.
+    min_db: the signal-to-noise ratio that every output must keep; 15 by default.
     threads: as in `load`, for the returned model.
     """
     if method not in METHODS:
         raise ValueError(f"method is {method!r}; use one of {', '.join(map(repr, METHODS))}")
+    if min_db is not None:
+        if not isinstance(min_db, numbers.Real) or not math.isfinite(min_db):
+            raise ValueError(f"min_db is {min_db!r}; pass a number of decibels, such as 25")
+        if samples is None:
+            raise ValueError("min_db needs samples to measure the accuracy on")
     original = graph_of(source, "source")
-    if any(
-        node.op in ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
-        for node in original.nodes
-    ):
+    if any(node.op in (*CONVERSIONS, "DynamicQuantizeLinear") for node in original.nodes):
         raise ValueError("source is already quantized: run it as it is, or pass its float original")
     graph = simplify(original)
     excluded = _excluded_tensors(exclude, original, graph)
     check_threads(threads)  # Refuses a bad thread count now, not after the work.
-    with spooled(samples, graph.inputs) as spool:
-        graph = prepare(graph, probe(graph, spool[0]), excluded)
-        del original
-        tensors = probe(graph, spool[0])
-        placement, axes = Placement(graph, tensors, excluded), channel_axes(graph, tensors)
-        if not placement.integer:
-            raise ValueError(
-                "source has nothing to quantize: no float32 operation that qnn has an integer "
-                "operator for, other than those in exclude"
-            )
-        fitted = range(0, len(spool), math.ceil(len(spool) / _FITTED_SAMPLES))
-        statistics = gather(placement, axes, spool, fitted)
-        equalized = equalize(placement, tensors, axes, statistics)
-        ranges = Ranges(placement, statistics, method)
-        fits = _second_pass(placement, ranges, spool, fitted)
-    grids = ranges.grids(spool.examples)
-    model = Model(Rewriter(placement, grids, fits, equalized).run(), threads)
-    asked = Placement(graph, tensors).integer - placement.integer
-    for message in (*float_nodes(model, asked), *starved_tensors(placement, statistics, grids)):
-        warnings.warn(message, stacklevel=2)
-    return model
+    del original
+    if samples is None:
+        return Model(_without_samples(prepare(graph, guess(graph), excluded), excluded), threads)
+    with spooled(samples, graph) as stored:
+        fitting, judging = hold_out(stored)
+        graph = prepare(graph, probe(graph, map(Sample.read, fitting)), excluded)
+        tensors = probe(graph, map(Sample.read, fitting))
+        if has_branches(graph):  # A layer stays in float unless its noise can be measured.
+            judged = probe(graph, map(Sample.read, judging))
+            excluded |= {node.output for node in graph.nodes if node.output not in judged}
+        _require_layers(Placement(graph, tensors, excluded).layers)
+        calibration = calibrate(graph, tensors, excluded, fitting, method)
+        choice, accuracy = choose(
+            calibration,
+            Costs(calibration.placement, tensors),
+            Judge(graph, tensors, judging),
+            DEFAULT_FLOOR if min_db is None else min_db,
+        )
+    return Model(replace(rewrite(calibration, choice), accuracy=accuracy), threads)
 
 
-def _second_pass(
-    placement: Placement, ranges: Ranges, samples: Spool, fitted: Collection[int]
-) -> dict[Node, LayerFit]:
-    """Run the equalized graph, showing `ranges` the tensors and each layer its `fitted` inputs."""
-    graph, fits, by_input = placement.graph, {}, defaultdict(list)
-    for node in graph.nodes:
-        if node in placement.integer and is_layer(graph, node):
-            fits[node] = LayerFit(node, *(graph.constants[name] for name in node.inputs[1:]))
-            by_input[node.inputs[0]].append(fits[node])
+def _without_samples(graph: Graph, excluded: set[str]) -> Graph:
+    """Quantize what needs no range: embeddings, and linear layers with a range for each row."""
+    placement = Placement(graph, tensors := guess(graph), excluded)
+    _require_layers(placement.layers)
+    chosen = [node for node in placement.layers if node.op == "Linear" or is_embedding(graph, node)]
+    costs = Costs(placement, tensors)
+    work = {node: costs.layer(node, None) for node in placement.layers}
+    if 2 * sum(map(work.__getitem__, chosen)) < sum(work.values()):
+        raise ValueError(
+            "most of this model's work is in convolutions, whose ranges come from samples; "
+            "pass some dozens of typical inputs"
+        )
+    for node in chosen:
+        if not np.isfinite(graph.constants[weight_name(node)]).all():
+            raise ValueError(f"the weight of {node} holds NaN or infinity")
+    return rewrite(Calibration(placement), dict.fromkeys(chosen, Precision.FLOATS))
 
-    def see(name: str, x: Array, relevant: Array) -> None:
-        ranges.add(name, relevant)
-        if number in fitted:
-            for fit in by_input[name]:
-                fit.add(x, math.ceil(_FITTED_POSITIONS / len(fitted)))
 
-    for number in progress(range(len(samples)) if ranges.histograms else fitted, "Fitting"):
-        watch(placement, samples[number], see)
-    return fits
+def _require_layers(layers: Collection[Node]) -> None:
+    if not layers:
+        raise ValueError(
+            "source has nothing to quantize: no convolution, linear layer or embedding with "
+            "constant float32 weights, other than those in exclude"
+        )
 
 
 def graph_of(source: Source, argument: str) -> Graph:

@@ -1,5 +1,6 @@
 """The range, and from it the scale and zero point, of each rounded tensor."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -7,9 +8,9 @@ import numpy as np
 
 from qnn.arrays import Array
 from qnn.calibration.placement import Placement
-from qnn.calibration.statistics import Statistics
-from qnn.calibration.structure import is_layer, subgraph
+from qnn.calibration.structure import Parts
 from qnn.graph.interpreter import run_graph
+from qnn.graph.ir import Graph
 
 Range = tuple[float, float]
 
@@ -91,64 +92,51 @@ METHODS: dict[str, Callable[[Array, Array, int], Range] | None] = {
 """How each method picks a range, from a histogram's counts and edges and the number of examples."""
 
 
-class Ranges:
-    """Starts from each rounded tensor's extremes, and adjusts them by what `add` shows it."""
+class Histogram:
+    """Starts from a tensor's extremes, and adjusts them by what `add` shows it."""
 
-    def __init__(self, placement: Placement, statistics: Mapping[str, Statistics], method: str):
-        self._placement, self._choose = placement, METHODS[method]
-        self._extremes = {
-            name: statistics[name].bounds
-            for name in placement.rounded
-            if placement.owner(name) == name
-        }
-        # The extremes of an output, such as the top score, are what its user is after. A layer's
-        # may get headroom; an activation's may be bounds that no result should pass.
-        graph, answers = placement.graph, placement.answers
-        layers = {node.output for node in graph.nodes if is_layer(graph, node)}
-        self._unclipped = set(map(placement.owner, answers & layers))
-        fixed = set(map(placement.owner, answers)) - self._unclipped
-        self.histograms = {
-            name: np.zeros(_BINS)
-            for name, (low, high) in self._extremes.items()
-            if self._choose and name not in fixed and high - low > SMALLEST_SCALE
-        }
+    def __init__(self, extremes: Range, method: str) -> None:
+        self._extremes, self._counts = extremes, np.zeros(_BINS)
+        self._choose = METHODS[method] if extremes[1] - extremes[0] > SMALLEST_SCALE else None
 
-    def add(self, name: str, x: Array) -> None:
+    def add(self, x: Array) -> None:
         """Count the values other than zero, which every grid holds exactly."""
-        if name in self.histograms:
-            low, high = self._extremes[name]
+        if self._choose:
+            low, high = self._extremes
             values = np.append(x.ravel("K"), np.float32(0))  # One more shows where zeros land.
             zeros = values.size - np.count_nonzero(values != 0)
             values -= low
             values *= _BINS / (high - low)
             bins = values.clip(0, _BINS - 1, out=values).astype(np.intp)
-            self.histograms[name] += np.bincount(bins, minlength=_BINS)
-            self.histograms[name][bins[-1]] -= zeros
+            self._counts += np.bincount(bins, minlength=_BINS)
+            self._counts[bins[-1]] -= zeros
 
-    def grids(self, examples: int) -> dict[str, Grid]:
-        placement, ranges = self._placement, dict(self._extremes)
-        for name, counts in self.histograms.items():
-            if self._choose and counts.any():
-                ends = self._choose(counts, np.linspace(*ranges[name], _BINS + 1), examples)
-                kept = ends + ranges[name] if name in self._unclipped else ends
-                ranges[name] = min(kept), max(kept)
-        for name in filter(placement.feeds_only_tables, ranges):
-            ranges[name] = _without_flat_ends(placement, name, ranges)
-        return {name: Grid.covering(*ranges[placement.owner(name)]) for name in placement.rounded}
+    def range(self, examples: int) -> Range:
+        if not self._choose or not self._counts.any():
+            return self._extremes
+        return self._choose(self._counts, np.linspace(*self._extremes, _BINS + 1), examples)
 
 
-def _without_flat_ends(placement: Placement, name: str, ranges: Mapping[str, Range]) -> Range:
+def grids_between_layers(placement: Placement, ranges: Mapping[str, Range]) -> dict[str, Grid]:
+    """Return the grid of each tensor that may be rounded, given the ranges of the owners."""
+    ranges, parts = dict(ranges), Parts(placement.graph)
+    results = defaultdict(list)
+    for node, origin in placement.tables.items():
+        if node.output in placement.rounded:
+            results[origin].append(node.output)
+    for name in results:
+        if placement.owner(name) == name and placement.feeds_only_tables(name):
+            steps = {y: Grid.covering(*ranges[placement.owner(y)]).scale for y in results[name]}
+            ranges[name] = _without_flat_ends(parts.making(steps, {name}), ranges[name], steps)
+    return {name: Grid.covering(*ranges[placement.owner(name)]) for name in placement.rounded}
+
+
+def _without_flat_ends(tables: Graph, ends: Range, steps: Mapping[str, np.float32]) -> Range:
     """Spend no steps where the tables that read a tensor are flat, as hard-swish is below -3."""
-    results = [
-        node.output
-        for node, origin in placement.tables.items()
-        if origin == name and node.output in placement.rounded
-    ]
-    x = np.linspace(*ranges[name], _BINS + 1, dtype=np.float32)
+    x = np.linspace(*ends, _BINS + 1, dtype=np.float32)
     first, last = _BINS, 0
-    for result, y in run_graph(subgraph(placement.graph, results, {name}), {name: x}).items():
-        # Under half a step, so that a result that tends to zero still rounds to it.
-        slack = 0.4 * Grid.covering(*ranges[placement.owner(result)]).scale
+    for result, y in run_graph(tables, {tables.inputs[0].name: x}).items():
+        slack = 0.4 * steps[result]  # Under half, so that what tends to zero still rounds to it.
         y = np.nan_to_num(y.ravel().astype(np.float64))
         first = min(first, int(np.argmax(np.abs(y - y[0]) > slack)) - 1)
         last = max(last, _BINS + 1 - int(np.argmax(np.abs(y[::-1] - y[-1]) > slack)))

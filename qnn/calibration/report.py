@@ -1,30 +1,32 @@
 """`compare`: where a quantized model departs from its float original."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+import shutil
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from qnn.arrays import Array
-from qnn.calibration.equalize import Stream, find_streams
-from qnn.calibration.placement import Placement
+from qnn.calibration.noise import Judge, decibels, effects
+from qnn.calibration.pair import Pair, spliced
 from qnn.calibration.prepare import prepare
 from qnn.calibration.quantize import Source, graph_of
-from qnn.calibration.rewrite import EQUALIZED
-from qnn.calibration.samples import Spool, progress, spooled
-from qnn.calibration.statistics import before_residual
-from qnn.calibration.structure import MAXIMA, channel_axes, probe, subgraph, to_filters
+from qnn.calibration.running import Runner, probe
+from qnn.calibration.samples import Sample, progress, spooled, spread
+from qnn.calibration.statistics import relevant
+from qnn.calibration.structure import CONVERSIONS, is_layer
 from qnn.errors import import_extra
-from qnn.graph.interpreter import run_graph
-from qnn.graph.ir import Graph, Node
+from qnn.graph.ir import Graph
 from qnn.graph.simplify import simplify
 from qnn.operations import MOVEMENT
-from qnn.tables import format_table
+from qnn.tables import format_table, printable
 
-# A bias tells a channel's factor less exactly than weights do, so it counts only where they vanish.
-_BIAS_SHARE = 1e-3
+# Each layer's effect takes a run of the whole model on this many samples at most.
+_TRIED_SAMPLES = 8
+_FIGURES = ("effect", "local", "accumulated")
+# The width of the figures' columns, and the most that the operations get.
+_FIGURES_WIDTH, _OPERATIONS_WIDTH = 29, 16
 
 
 @dataclass(frozen=True)
@@ -32,21 +34,23 @@ class LayerError:
     """Signal-to-noise ratios in decibels: higher is better, and 8 bits give about 40 at best."""
 
     name: str
-    """The layer's first node, as `exclude=` takes it, or the name of an input."""
+    """The layer's main node, as `exclude=` takes it."""
     ops: tuple[str, ...]
     tensor: str
     local: float
     """Against the float layer run on the quantized model's own input to it."""
     accumulated: float
     """Against the float model."""
+    effect: float
+    """Of the model's outputs, with only this layer quantized."""
 
 
 class Comparison(Sequence[LayerError]):
-    """The layers, worst local error first. It prints as a table."""
+    """The layers, worst effect first. It prints as a table."""
 
     def __init__(self, layers: Iterable[LayerError]) -> None:
         self.in_order = tuple(layers)
-        self._worst_first = sorted(self.in_order, key=lambda layer: layer.local)
+        self._worst_first = sorted(self.in_order, key=lambda layer: layer.effect)
 
     def __len__(self) -> int:
         return len(self.in_order)
@@ -55,24 +59,37 @@ class Comparison(Sequence[LayerError]):
         return self._worst_first[index]
 
     def __repr__(self) -> str:
+        room = shutil.get_terminal_size().columns - _FIGURES_WIDTH - _OPERATIONS_WIDTH - 2
         rows = [
-            (f"{e.local:8.1f}", f"{e.accumulated:14.1f}", " ".join(e.ops), e.name) for e in self
+            (
+                *(f"{getattr(layer, kind):{max(len(kind), 6)}.1f}" for kind in _FIGURES),
+                _shortened(" ".join(layer.ops), _OPERATIONS_WIDTH),
+                _shortened(printable(layer.name), max(room, _OPERATIONS_WIDTH)),
+            )
+            for layer in self
         ]
-        return format_table(("local dB", "accumulated dB", "operations", "layer"), rows, 4)
+        return format_table((*_FIGURES, "operations", "layer"), rows, 5)
 
     def plot(self) -> Any:
-        """Return a matplotlib Figure of both errors, with the layers in the order that they run."""
+        """Return a matplotlib Figure of the errors, with the layers in the order that they run."""
         figure = import_extra("matplotlib.pyplot", "plot").figure(
             figsize=(9, 1.5 + 0.2 * len(self)), layout="constrained"
         )
         axes, places = figure.subplots(), range(len(self))
         axes.plot([layer.local for layer in self.in_order], places, "o", label="local")
         axes.plot([layer.accumulated for layer in self.in_order], places, ".-", label="accumulated")
+        axes.plot([layer.effect for layer in self.in_order], places, "x", label="effect")
         axes.set_yticks(places, [layer.name for layer in self.in_order], parse_math=False)
         axes.set(xlabel="signal to noise, dB (higher is better)", ylim=(len(self), -1))
         axes.grid(alpha=0.3)
         axes.legend()
         return figure
+
+
+def _shortened(text: str, width: int) -> str:
+    """Keep both ends, since exporters' names differ at either."""
+    kept = (width - 3) // 2
+    return text if len(text) <= width else f"{text[: width - 3 - kept]}...{text[-kept:]}"
 
 
 def compare(float_model: Source, quantized_model: Source, samples: Iterable[Any]) -> Comparison:
@@ -82,7 +99,7 @@ def compare(float_model: Source, quantized_model: Source, samples: Iterable[Any]
     """
     reference = simplify(graph_of(float_model, "float_model"))
     quantized = simplify(graph_of(quantized_model, "quantized_model"))
-    if any(node.op == "QuantizeLinear" for node in reference.nodes):
+    if any(node.op in CONVERSIONS for node in reference.nodes):
         raise ValueError("float_model is quantized; the order is float_model, quantized_model")
     ends = [[info.name for info in g.inputs + g.outputs] for g in (reference, quantized)]
     if set(ends[0]) != set(ends[1]):
@@ -90,104 +107,79 @@ def compare(float_model: Source, quantized_model: Source, samples: Iterable[Any]
             f"float_model has the inputs and outputs {ends[0]} and quantized_model {ends[1]}; "
             "pass a model that was quantized from this one"
         )
-    with spooled(samples, reference.inputs) as spool:
-        return _Pair(reference, quantized, spool).measure()
+    if not any(node.op in CONVERSIONS for node in quantized.nodes):
+        raise ValueError(
+            "quantized_model has no QuantizeLinear or DequantizeLinear; pass what quantize_model "
+            "returned, or a QDQ file"
+        )
+    with spooled(samples, reference) as stored:
+        reference = prepare(reference, probe(reference, map(Sample.read, stored)), set())
+        tensors = probe(reference, map(Sample.read, stored))
+        pair = Pair(reference, tensors, quantized)
+        errors = _errors(pair, quantized, stored)
+        judge = Judge(reference, tensors, spread(stored, _TRIED_SAMPLES), heads=False)
+        found = effects(
+            {
+                name: local + 1e-30
+                for name, (local, _) in errors.items()
+                if pair.layers[name].is_rounded
+            },
+            lambda names: judge.overall(judge.noise(pair.with_quantized(names))),
+            len(reference.nodes),
+        )
+    return Comparison(
+        LayerError(
+            *_title(pair.layers[name].exact), name, *map(decibels, (*noise, found.get(name, 0)))
+        )
+        for name, noise in errors.items()
+    )
 
 
-class _Pair:
-    """A float graph and a quantized one, run side by side."""
-
-    def __init__(self, reference: Graph, quantized: Graph, samples: Spool) -> None:
-        self._samples = samples
-        self._reference = prepare(reference, probe(reference, samples[0]), set())
-        tensors = probe(self._reference, samples[0])
-        self._placement = Placement(self._reference, tensors)
-        axes = channel_axes(self._reference, tensors)
-        self._equalize_like(quantized, find_streams(self._placement, tensors, axes))
-        self._twins = self._match(quantized)
-        self._runs = [
-            subgraph(self._reference, self._twins, ()),
-            subgraph(quantized, self._twins.values(), ()),
-        ]
-
-    def _match(self, quantized: Graph) -> dict[str, str]:
-        """Map float tensors to the dequantized tensors that stand for them."""
-        twins, producers = {}, quantized.producers()
-        for node in quantized.nodes:
-            source = producers.get(node.input(0))
-            if node.op == "DequantizeLinear" and source and source.op == "QuantizeLinear":
-                twins[source.inputs[0].removesuffix(EQUALIZED)] = node.output
-        if not twins:
-            raise ValueError(
-                "quantized_model has no QuantizeLinear and DequantizeLinear pairs; pass what "
-                "quantize_model returned, or a QDQ file"
+def _errors(pair: Pair, quantized: Graph, samples: list[Sample]) -> dict[str, list[float]]:
+    """Return the local and the accumulated noise of each layer that the samples run."""
+    run_exact, run_quantized = (
+        Runner(pair.reference, pair.twins),
+        Runner(quantized, pair.twins.values()),
+    )
+    run_layers: dict[tuple[str, ...], Runner] = {}
+    powers = {name: np.zeros((2, 2)) for name in pair.layers}
+    for sample in progress(samples, "Comparing"):
+        exact, results = run_exact(feeds := sample.read()), run_quantized(feeds)
+        rounded = feeds | {
+            name: results[twin] for name, twin in pair.twins.items() if twin in results
+        }
+        names = tuple(
+            name
+            for name, layer in pair.layers.items()
+            if name in exact
+            and all(info.name in rounded for info in layer.exact.inputs + layer.exact.outputs)
+        )
+        if names not in run_layers:
+            run_layers[names] = Runner(pair.side_by_side(names), map(spliced, names))
+        local = run_layers[names](rounded)
+        for name in names:
+            y = relevant(pair.placement, name, rounded[name], rounded)
+            powers[name] += (
+                _powers(relevant(pair.placement, name, local[spliced(name)], rounded), y),
+                _powers(relevant(pair.placement, name, exact[name], exact), y),
             )
-        twins |= {info.name: info.name for info in quantized.outputs}
-        return {name: twins[name] for name in twins if name in self._placement.activations}
-
-    def _equalize_like(self, quantized: Graph, streams: list[Stream]) -> None:
-        """Give the float graph the other's channel factors, which only its weights record."""
-        producers = quantized.producers()
-        written = {node: stream for stream in streams for node in stream.writers}
-        for node in filter(written.__contains__, self._reference.nodes):
-            if twin := producers.get(node.output + EQUALIZED):
-                parameters = run_graph(subgraph(quantized, twin.inputs[1:], ()), {})
-                exact, scaled = _rows(node, self._reference.constants), _rows(twin, parameters)
-                overlap, size = (exact * scaled).sum(1), (scaled * scaled).sum(1)
-                factors = np.divide(overlap, size, out=np.ones_like(size), where=overlap > 0)
-                written[node].divide(self._reference, factors)
-
-    def _relevant(self, name: str, values: Mapping[str, Array]) -> Array:
-        partner = self._placement.residual_partner(name)
-        if partner is None or partner not in values:
-            return values[name]
-        return before_residual(values[name], values[partner])
-
-    def _is_inner(self, name: str) -> bool:
-        """Say whether a tensor's error shows better after the activation, max-pool or move next."""
-        placement, reader = self._placement, self._placement.only_reader(name)
-        is_input = any(info.name == name for info in self._reference.inputs)
-        op = reader.op if reader else ""
-        selected = op in MAXIMA or (op in MOVEMENT and not is_input)
-        return selected or placement.feeds_only_tables(placement.owner(name))
-
-    def measure(self) -> Comparison:
-        names = [name for name in self._twins if not self._is_inner(name)]
-        layers = {name: subgraph(self._reference, [name], set(names) - {name}) for name in names}
-        powers = {name: np.zeros((2, 2)) for name in names}
-        for feeds in progress(self._samples, "Comparing"):
-            exact, results = (run_graph(graph, feeds) for graph in self._runs)
-            rounded = {name: results[twin] for name, twin in self._twins.items()}
-            inputs = feeds | {name: rounded[name] for name in names}
-            for name, layer in layers.items():
-                local = run_graph(layer, inputs) if layer.nodes else feeds
-                y = self._relevant(name, rounded)
-                for row, values in enumerate((rounded | {name: local[name]}, exact)):
-                    x = self._relevant(name, values)
-                    powers[name][row] += _power(x), _power(y - x)
-        errors = (_layer_error(name, layer.nodes, powers[name]) for name, layer in layers.items())
-        # A move that loses nothing, such as the Transpose around a TFLite layer, is no layer.
-        return Comparison(e for e in errors if e.local < math.inf or not MOVEMENT.issuperset(e.ops))
+    return {
+        name: [noise / max(signal, 1e-30) for signal, noise in rows.tolist()]
+        for name, rows in powers.items()
+        if any(name in names for names in run_layers)
+    }
 
 
-def _rows(layer: Node, constants: Mapping[str, Array]) -> Array:
-    """Return a row of weights and the bias for each output channel."""
-    weight, bias = (constants[name].astype(np.float64) for name in layer.inputs[1:])
-    return np.column_stack([to_filters(layer, weight).reshape(len(bias), -1), _BIAS_SHARE * bias])
+def _powers(exact: Array, found: Array) -> list[float]:
+    """Return the power of the signal and of the noise, leaving out what masks make infinite."""
+    if exact.shape != found.shape:  # A choice of boxes, say, came out differently.
+        return [0, 0]
+    finite = np.isfinite(exact)
+    x = exact[finite].astype(np.float64)
+    return [float(x @ x), np.square(found[finite] - x).sum()]
 
 
-def _layer_error(tensor: str, nodes: list[Node], powers: Array) -> LayerError:
-    nodes = [node for node in nodes if node.op not in MOVEMENT] or nodes
-    name = (nodes[0].name or nodes[0].output) if nodes else tensor
-    ops = tuple(node.op for node in nodes) or ("input",)
-    return LayerError(name, ops, tensor, _decibels(*powers[0]), _decibels(*powers[1]))
-
-
-def _power(x: Array) -> float:
-    return float(np.square(x).sum(dtype=np.float64))
-
-
-def _decibels(signal: float, noise: float) -> float:
-    if not noise:
-        return math.inf
-    return 10 * math.log10(signal / noise) if signal else -math.inf
+def _title(layer: Graph) -> tuple[str, tuple[str, ...]]:
+    nodes = [node for node in layer.nodes if node.op not in MOVEMENT] or layer.nodes
+    main = next((node for node in nodes if is_layer(layer, node)), nodes[0])
+    return main.name or main.output, tuple(node.op for node in nodes)

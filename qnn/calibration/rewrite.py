@@ -1,119 +1,138 @@
 """Write the quantized graph: the float one with QuantizeLinear and DequantizeLinear nodes added."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
 
 from qnn.arrays import Array
-from qnn.calibration.placement import ARITHMETIC, Placement
+from qnn.calibration.fitting import Calibration
+from qnn.calibration.placement import Choice, Precision
 from qnn.calibration.ranges import Grid
-from qnn.calibration.samples import progress
-from qnn.calibration.weights import LayerFit, scale_axis
+from qnn.calibration.structure import identity, is_layer
+from qnn.calibration.weights import scale_axis
 from qnn.graph.ir import Graph, Node
-from qnn.operations.quantization import quantize_linear
 
 EQUALIZED = ".equalized"
 """Ends the name of a tensor that differs from its float namesake by a factor for each channel."""
+SMOOTHED = ".smoothed"
+"""Ends the name of a layer's input after it was multiplied by such factors."""
 
 
-class Rewriter:
-    """Inserts QuantizeLinear and DequantizeLinear nodes where a Placement says."""
+def rewrite(calibration: Calibration, choice: Choice) -> Graph:
+    return _Rewriter(calibration, choice).run()
 
-    def __init__(
-        self,
-        placement: Placement,
-        grids: Mapping[str, Grid],
-        fits: Mapping[Node, LayerFit],
-        equalized: Collection[str],
-    ) -> None:
-        self._placement, self._source = placement, placement.graph
-        self._grids, self._fits, self._equalized = grids, fits, equalized
-        source = self._source
+
+class _Rewriter:
+    def __init__(self, calibration: Calibration, choice: Choice) -> None:
+        self._calibration, self._choice = calibration, choice
+        placement = calibration.placement
+        source = self._source = placement.graph
         self._graph = Graph(source.inputs, source.outputs, names=set(source.names))
-        self._exact = {info.name: info.name for info in source.inputs}
-        """Where float nodes find each tensor."""
+        blocks = [b for b in placement.blocks if choice.get(b.layers[0]) is Precision.BYTES]
+        self._grids = {name: calibration.grids[name] for block in blocks for name in block.rounded}
+        self._on_bytes = {node for block in blocks for node in block.nodes}
+        self._writers = self._on_bytes | {
+            node for node, precision in placement.layers.items() if precision is Precision.BYTES
+        }
+        """Nodes whose results are rounded for all of their readers or for none."""
+        self._outputs = {info.name for info in source.outputs}
+        self._exact: dict[str, str] = {}
+        """Where float nodes find the tensors that have a new name."""
         self._rounded: dict[str, str] = {}
-        """Where integer nodes find it."""
+        """Where nodes on bytes find them."""
+        self._made: dict[Hashable, str] = {}
+        """Constants and conversions that several nodes may read."""
 
     def run(self) -> Graph:
         for info in self._source.inputs:
             self._round(info.name)
-        for node in progress(self._source.nodes, "Rounding weights"):
+        for node in self._source.nodes:
             self._copy(node)
-        for info in self._source.outputs:
-            self._read(info.name, integer=False)
+        for name in self._outputs.intersection(self._source.constants):
+            self._graph.constants[name] = self._source.constants[name]
         return self._graph
 
-    def _read(self, name: str, integer: bool) -> str:
-        if name in self._source.constants:
-            self._graph.constants[name] = self._source.constants[name]
+    def _read(self, name: str, rounded: bool = False) -> str:
+        if (value := self._source.constants.get(name)) is not None:
+            name = self._made.setdefault(identity(value), name)
+            self._graph.constants[name] = value
         return (
-            self._rounded[name]
-            if integer and name in self._rounded
-            else self._exact.get(name, name)
+            self._rounded[name] if rounded and name in self._grids else self._exact.get(name, name)
         )
 
     def _copy(self, node: Node) -> None:
-        graph, integer = self._graph, node in self._placement.integer
-        inputs: tuple[str, ...]
-        if node in self._fits:
-            inputs = (self._rounded[node.inputs[0]], *self._parameters(node))
-        elif integer and node.op in {*ARITHMETIC, "Concat"} and node not in self._placement.tables:
-            inputs = tuple(self._operand(name) for name in node.inputs)
+        graph = self._graph
+        if node not in self._choice:
+            inputs = tuple(self._read(name, node in self._on_bytes) for name in node.inputs)
+            node_on_integers = replace(node, inputs=inputs)
+        elif is_layer(self._source, node):
+            node_on_integers = self._layer(node)
         else:
-            inputs = tuple(self._read(name, integer) for name in node.inputs)
-        results = {info.name for info in graph.outputs} if integer else set()
+            table = self._calibration.integers(node, None, False)
+            rows = self._dequantized(table.weight, table.scales, 0, node.inputs[0])
+            node_on_integers = replace(node, inputs=(rows, self._read(node.inputs[1])))
+        final = [name for name in node.outputs if name in self._grids and node in self._writers]
         for name in node.outputs:
-            # A model's output hands its name on to the DequantizeLinear.
-            if name in results and name in self._grids:
+            if name in final and name in self._outputs:  # The DequantizeLinear takes its name.
                 self._exact[name] = graph.fresh_name(f"{name}.float")
-            else:
-                suffixed = name in self._equalized
-                self._exact[name] = graph.fresh_name(name + EQUALIZED) if suffixed else name
-        outputs = tuple(self._exact[name] for name in node.outputs)
+            elif name in self._calibration.equalized:
+                self._exact[name] = graph.fresh_name(name + EQUALIZED)
+        outputs = tuple(self._exact.get(name, name) for name in node.outputs)
         graph.nodes.append(
-            replace(node, inputs=inputs, outputs=outputs, name=node.name or node.output)
+            replace(node_on_integers, outputs=outputs, name=node.name or node.output)
         )
         for name in node.outputs:
-            self._round(name, output=name if name in results else "")
-            if integer and name in self._grids:
-                self._exact[name] = self._rounded[name]
+            self._round(name, name if name in final and name in self._outputs else "")
+        self._exact.update((name, self._rounded[name]) for name in final)
 
     def _round(self, name: str, output: str = "") -> None:
         if name in self._grids:
-            graph, grid = self._graph, self._grids[name]
-            parameters = (
-                graph.constant(grid.scale, f"{name}.scale"),
-                graph.constant(grid.zero_point, f"{name}.zero_point"),
-            )
-            stored = graph.add(
-                "QuantizeLinear", self._exact[name], *parameters, name=f"{name}.uint8"
-            )
-            self._rounded[name] = graph.add(
-                "DequantizeLinear", stored, *parameters, name=f"{name}.rounded", output=output
+            self._rounded[name] = self._through_bytes(
+                self._read(name), self._grids[name], name, output
             )
 
-    def _operand(self, name: str) -> str:
-        if name not in self._source.constants:
-            return self._rounded[name]
-        value = self._source.constants[name]
-        grid = Grid.covering(float(value.min(initial=0)), float(value.max(initial=0)))
-        stored = np.asarray(quantize_linear(value, *map(np.asarray, grid)))
-        return self._graph.add("DequantizeLinear", stored, *grid, name=f"{name}.rounded")
-
-    def _parameters(self, node: Node) -> tuple[str, str]:
-        """Add a layer's integer weight and bias, and return their dequantized names."""
-        layer = self._fits[node].integers(self._grids[node.inputs[0]].scale)
-        axis = scale_axis(node, layer.weight)
-        scales = layer.weight_scales[: layer.weight.shape[axis]]
-        return (
-            self._dequantized(layer.weight, scales, axis, node.inputs[1]),
-            self._dequantized(layer.bias, layer.bias_scales, 0, node.inputs[2]),
+    def _through_bytes(self, x: str, grid: Grid, name: str, output: str = "") -> str:
+        graph = self._graph
+        scale = graph.constant(grid.scale, f"{name}.scale")
+        zero_point = graph.constant(grid.zero_point, f"{name}.zero_point")
+        stored = graph.add("QuantizeLinear", x, scale, zero_point, name=f"{name}.uint8")
+        return graph.add(
+            "DequantizeLinear", stored, scale, zero_point, name=f"{name}.rounded", output=output
         )
+
+    def _layer(self, node: Node) -> Node:
+        calibration, name = self._calibration, node.inputs[0]
+        takes_floats = self._choice[node] is Precision.FLOATS
+        smoothed = takes_floats and name in calibration.smoothing
+        by_rows = takes_floats and node.op == "Linear"
+        grids = calibration.own_grids if takes_floats else self._grids
+        x = self._read(name, not takes_floats)
+        if smoothed:
+            if (key := (name, "smoothed")) not in self._made:
+                factors = 1 / calibration.smoothing[name]
+                self._made[key] = self._graph.add("Mul", x, factors, name=name + SMOOTHED)
+            x = self._made[key]
+        if takes_floats and not by_rows:
+            if (key := (x, "rounded")) not in self._made:
+                self._made[key] = self._through_bytes(x, grids[name], x)
+            x = self._made[key]
+        layer = calibration.integers(node, None if by_rows else float(grids[name].scale), smoothed)
+        axis = scale_axis(node, layer.weight)
+        scales = layer.scales[: layer.weight.shape[axis]]
+        inputs = x, self._dequantized(layer.weight, scales, axis, node.inputs[1])
+        if by_rows or node not in calibration.fits:  # Only a fit sees to it that int32 holds it.
+            bias = self._graph.constant(layer.bias.astype(np.float32), node.inputs[2])
+        else:
+            steps = grids[name].scale * layer.scales
+            integers = np.rint(layer.bias / steps).astype(np.int32)
+            bias = self._dequantized(integers, steps, 0, node.inputs[2])
+        return replace(node, op="DynamicLinear" if by_rows else node.op, inputs=(*inputs, bias))
 
     def _dequantized(self, integers: Array, scales: Array, axis: int, name: str) -> str:
-        zero_points = np.zeros(scales.shape, integers.dtype)
-        return self._graph.add(
-            "DequantizeLinear", integers, scales, zero_points, name=name, axis=axis
-        )
+        if (key := identity(integers)) not in self._made:
+            zero_points = np.zeros(scales.shape, integers.dtype)
+            self._made[key] = self._graph.add(
+                "DequantizeLinear", integers, scales, zero_points, name=name, axis=axis
+            )
+        return self._made[key]

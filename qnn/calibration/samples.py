@@ -5,53 +5,51 @@ import os
 import pickle
 import sys
 import tempfile
-from array import array
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from typing import Any, TypeVar
+from contextlib import contextmanager
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from qnn.arrays import Array
-from qnn.graph.ir import TensorInfo
+from qnn.arrays import Array, ceil_div
+from qnn.calibration.running import Feeds, Runner
+from qnn.graph.ir import Graph, TensorInfo
 from qnn.model.inputs import as_input
 
-Feeds = dict[str, Array]
 Item = TypeVar("Item")
 
+# Small examples stay together up to this many elements, as long as that leaves enough pieces.
+_PIECE, _FEWEST_PIECES = 4096, 64
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 5, 64
 
-class Spool:
-    """A list of samples, held in a temporary file."""
 
-    def __init__(self) -> None:
-        self.examples = 0
-        """The sum of the batch sizes."""
-        self._offsets = array("q")
-        self._file = tempfile.TemporaryFile(prefix="qnn-")  # noqa: SIM115 (see close)
+class Sample(NamedTuple):
+    """Some examples of one of the user's batches, and where they lie in the temporary file."""
 
-    def append(self, feeds: Feeds) -> None:
-        self._offsets.append(self._file.seek(0, os.SEEK_END))
-        self.examples += min((len(x) for x in feeds.values() if x.ndim > 1), default=1)
-        pickle.dump(feeds, self._file)
+    number: int
+    """The batch's place among the user's samples."""
+    examples: int
+    file: IO[bytes]
+    offset: int
 
-    def __len__(self) -> int:
-        return len(self._offsets)
+    @classmethod
+    def store(cls, feeds: Feeds, number: int, file: IO[bytes]) -> "Sample":
+        offset = file.seek(0, os.SEEK_END)
+        pickle.dump(feeds, file)
+        return cls(
+            number, min((len(x) for x in feeds.values() if x.ndim > 1), default=1), file, offset
+        )
 
-    def __getitem__(self, index: int) -> Feeds:
-        self._file.seek(self._offsets[index])
-        feeds: Feeds = pickle.load(self._file)
+    def read(self) -> Feeds:
+        self.file.seek(self.offset)
+        feeds: Feeds = pickle.load(self.file)
         return feeds
-
-    def __iter__(self) -> Iterator[Feeds]:
-        return (self[index] for index in range(len(self)))
-
-    def close(self) -> None:
-        self._file.close()
 
 
 @contextmanager
-def spooled(samples: Iterable[Any], inputs: Sequence[TensorInfo]) -> Iterator[Spool]:
+def spooled(samples: Iterable[Any], graph: Graph) -> Iterator[list[Sample]]:
     """Read `samples` once, refusing a bad one before any work is done."""
+    inputs = graph.inputs
     if isinstance(samples, str | bytes | Mapping) or not (
         isinstance(samples, Iterable) or hasattr(samples, "__getitem__")
     ):
@@ -60,18 +58,68 @@ def spooled(samples: Iterable[Any], inputs: Sequence[TensorInfo]) -> Iterator[Sp
         )
     if len(inputs) == 1 and 0 < getattr(samples, "ndim", 0) <= len(inputs[0].shape or ()):
         samples = _batches(samples, inputs[0])
-    with closing(Spool()) as spool:
+    with tempfile.TemporaryFile(prefix="qnn-") as file:
+        stored = []
         for number, sample in enumerate(progress(samples, "Reading samples")):
-            values = _by_position(sample, inputs, number)
-            spool.append(
-                {
-                    info.name: _checked(value, info, number)
-                    for info, value in zip(inputs, values, strict=True)
-                }
-            )
-        if not spool:
+            pairs = zip(inputs, _by_position(sample, inputs, number), strict=True)
+            feeds = {info.name: _checked(value, info, number) for info, value in pairs}
+            stored.append(Sample.store(feeds, number, file))
+        if not stored:
             raise ValueError("samples is empty; pass at least one batch of typical inputs")
-        yield spool
+        yield _in_pieces(stored, graph)
+
+
+def _in_pieces(samples: list[Sample], graph: Graph) -> list[Sample]:
+    """Cut batches up, so that neither memory nor the share held out depends on their size."""
+    free = [info.name for info in graph.inputs if not isinstance((info.shape or "n")[0], int)]
+    most = sum(sample.examples for sample in samples) // _FEWEST_PIECES
+    separable, pieces = None, list[Sample]()
+    for sample in samples:
+        feeds = sample.read()
+        batched = [name for name in free if feeds[name].ndim > 1]
+        count = len(feeds[batched[0]]) if batched else 1
+        batched = [name for name in batched if len(feeds[name]) == count]
+        size = max(1, min(most, _PIECE * count // sum(x.size for x in feeds.values())))
+        if size < count and separable is None:
+            separable = _keeps_examples_apart(graph, feeds, batched)
+        if size < count and separable:
+            cuts = (_cut(feeds, batched, start, size) for start in range(0, count, size))
+            pieces += (Sample.store(cut, sample.number, sample.file) for cut in cuts)
+        else:
+            pieces.append(sample)
+    return pieces
+
+
+def _cut(feeds: Feeds, batched: list[str], start: int, size: int) -> Feeds:
+    return feeds | {name: feeds[name][start : start + size] for name in batched}
+
+
+def _keeps_examples_apart(graph: Graph, feeds: Feeds, batched: list[str]) -> bool:
+    """Try whether the first axis counts examples: it may as well count the steps of a sequence."""
+    run = Runner(graph, [info.name for info in graph.outputs])
+    try:
+        both, *singles = (run(_cut(feeds, batched, *span)) for span in ((0, 2), (0, 1), (1, 1)))
+        joined = {name: np.concatenate([single[name] for single in singles]) for name in both}
+    except ValueError:
+        return False
+    return all(
+        y.shape == joined[name].shape
+        and np.allclose(y, joined[name], 1e-3, 1e-4 * np.abs(y[np.isfinite(y)]).max(initial=0))
+        for name, y in both.items()
+    )
+
+
+def hold_out(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
+    """Return the samples that calibrate and those that judge. Very few samples must do both."""
+    count = min(len(samples) // _HELD_OUT_SHARE, _MOST_HELD_OUT)
+    # Not every n-th, which could fall in step with samples that take turns.
+    chosen = np.random.default_rng(0).permutation(len(samples))[:count].tolist()
+    rest = [sample for index, sample in enumerate(samples) if index not in chosen]
+    return rest, [samples[index] for index in chosen] or rest
+
+
+def spread(samples: list[Sample], most: int) -> list[Sample]:
+    return samples[:: ceil_div(len(samples), most)]
 
 
 def _batches(examples: Any, info: TensorInfo) -> Iterator[Any]:
@@ -91,9 +139,10 @@ def _batches(examples: Any, info: TensorInfo) -> Iterator[Any]:
 def _by_position(sample: Any, inputs: Sequence[TensorInfo], number: int) -> Collection[Any]:
     names = [info.name for info in inputs]
     if isinstance(sample, Mapping):
-        if set(sample) != set(names):
-            raise ValueError(f"sample {number} has the keys {list(sample)}; the inputs are {names}")
-        return [sample[name] for name in names]
+        for keys in names, [info.alias or info.name for info in inputs]:
+            if set(sample) == set(keys):
+                return [sample[key] for key in keys]
+        raise ValueError(f"sample {number} has the keys {list(sample)}; the inputs are {names}")
     # PyTorch's DataLoader gives a list where its data set gives a tuple.
     several = isinstance(sample, tuple) or (
         isinstance(sample, list) and any(hasattr(item, "shape") for item in sample)
@@ -114,8 +163,8 @@ def _checked(value: Any, info: TensorInfo, number: int) -> Array:
         raise type(error)(f"sample {number}: {error}") from None
     if not x.size:
         raise ValueError(f"sample {number}: input {info.name!r} has the empty shape {x.shape}")
-    if not np.isfinite(x).all():
-        raise ValueError(f"sample {number}: input {info.name!r} holds NaN or infinity")
+    if not (x < np.inf).all():  # Masks hold -infinity.
+        raise ValueError(f"sample {number}: input {info.name!r} holds NaN or +infinity")
     return x
 
 

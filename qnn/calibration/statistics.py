@@ -1,15 +1,14 @@
 """Running summaries of what the samples make of each tensor. None grows with their number."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 
 import numpy as np
 
 from qnn.arrays import Array
 from qnn.calibration.placement import Placement
-from qnn.calibration.samples import Feeds, Spool, progress
-from qnn.calibration.structure import by_channel, is_layer
-from qnn.graph.interpreter import run_graph
-from qnn.graph.ir import Node
+from qnn.calibration.running import Feeds, Runner
+from qnn.calibration.samples import Sample, progress
+from qnn.calibration.structure import by_channel
 
 # Float32 must hold sums of squares.
 _LARGEST = 1e15
@@ -23,8 +22,6 @@ class Statistics:
         self.high: Array = np.zeros(1)
         self.early_span: Array = np.zeros(1)
         """The span after half of the samples; the other half shows how far to trust it."""
-        self.range_count = 0
-        """The number of values behind each channel's low and high."""
         self.count = 0
         """The number of values in each channel's mean and energy."""
         self.mean: Array = np.zeros(1)
@@ -44,8 +41,12 @@ class Statistics:
     def variance(self) -> Array:
         return np.asarray(np.maximum(self.energy - self.mean**2, 0))
 
+    @property
+    def is_bounded(self) -> bool:
+        """Whether a scale can cover the tensor, as none can where it is padded with -infinity."""
+        return bool((np.abs([*self.bounds, self.energy.max() ** 0.5]) < _LARGEST).all())
+
     def add_range(self, rows: Array, early: bool) -> None:
-        self.range_count += len(rows)
         self.low = np.minimum(self.low, rows.min(0, initial=0))
         self.high = np.maximum(self.high, rows.max(0, initial=0))
         if early:
@@ -72,53 +73,40 @@ def before_residual(x: Array, partner: Array) -> Array:
     return np.asarray(np.maximum(x, -np.maximum(partner, 0)))
 
 
-def watch(placement: Placement, feeds: Feeds, see: Callable[[str, Array, Array], None]) -> None:
-    """Run a sample, calling `see(name, values, the values that matter)` for each activation."""
-
-    def visit(name: str, x: Array) -> None:
-        if name in placement.activations and not placement.residual_partner(name):
-            see(name, x, x)
-
-    def observe(node: Node, inputs: Sequence[Array | None], outputs: tuple[Array, ...]) -> None:
-        values = {name: x for name, x in zip(node.inputs, inputs, strict=True) if x is not None}
-        for name, x in values.items():
-            if node.op == "Add" and (partner := placement.residual_partner(name)):
-                see(name, x, before_residual(x, values[partner]))
-        for name, x in zip(node.outputs, outputs, strict=True):
-            visit(name, x)
-
-    for name, x in feeds.items():
-        visit(name, x)
-    run_graph(placement.graph, feeds, observe)
+def relevant(placement: Placement, name: str, x: Array, values: Feeds) -> Array:
+    """Return a tensor's values as far as they matter to its readers."""
+    partner = placement.residual_partner(name)
+    return before_residual(x, values[partner]) if partner in values else x
 
 
 def gather(
-    placement: Placement, axes: Mapping[str, int], samples: Spool, fitted: Container[int]
+    placement: Placement, axes: Mapping[str, int], samples: list[Sample], fitted: Container[Sample]
 ) -> dict[str, Statistics]:
     """Take ranges from all the samples, and moments from those that weights are `fitted` on."""
-    layers = [node for node in placement.graph.nodes if is_layer(placement.graph, node)]
-    with_moments = {name for node in layers for name in (node.inputs[0], node.output)}
-    statistics = {name: Statistics() for name in placement.activations}
-
-    def see(name: str, x: Array, relevant: Array) -> None:
-        axis, tensor = axes.get(name), statistics[name]
-        if name in with_moments and number in fitted:
-            tensor.add_moments(by_channel(x, axis))
-        if name in placement.rounded:
-            # The middle of the samples may lie inside a batch.
-            batch = len(x) if axis else 1
-            rows = by_channel(relevant, axis)
-            middle = max(0, int((len(samples) / 2 - number) * batch)) * (len(rows) // max(batch, 1))
-            for part, early in (rows[:middle], True), (rows[middle:], False):
-                if len(part):
-                    tensor.add_range(part, early)
-        if not (np.abs([*tensor.bounds, tensor.energy.max() ** 0.5]) < _LARGEST).all():
-            raise ValueError(
-                f"sample {number} makes the tensor {name!r} NaN or larger than {_LARGEST:g}; check "
-                "the model and the samples' scaling, or keep the nodes around it in float with "
-                "exclude="
-            )
-
-    for number in progress(range(len(samples)), "Measuring ranges"):
-        watch(placement, samples[number], see)
+    layers = [node for nodes in placement.layers_by_input.values() for node in nodes]
+    with_moments = dict.fromkeys(name for node in layers for name in (node.inputs[0], node.output))
+    statistics = {name: Statistics() for name in with_moments | placement.measured}
+    run = Runner(placement.graph, statistics)
+    for index, sample in enumerate(progress(samples, "Measuring ranges")):
+        values = run(sample.read())
+        for name, x in values.items():
+            axis, tensor = axes.get(name), statistics[name]
+            if name in with_moments and sample in fitted:
+                tensor.add_moments(by_channel(x, axis))
+            if name in placement.measured:
+                rows = by_channel(relevant(placement, name, x, values), axis)
+                # The middle of the samples may lie inside a batch.
+                batch = len(x) if axis else 1
+                middle = (
+                    max(0, int((len(samples) / 2 - index) * batch)) * len(rows) // max(batch, 1)
+                )
+                for part, early in (rows[:middle], True), (rows[middle:], False):
+                    if len(part):
+                        tensor.add_range(part, early)
+            if name in with_moments and not tensor.is_bounded:
+                raise ValueError(
+                    f"sample {sample.number} makes the tensor {name!r} NaN or larger than "
+                    f"{_LARGEST:g}; check the model and the samples' scaling, or keep the layers "
+                    "around it in float with exclude="
+                )
     return statistics

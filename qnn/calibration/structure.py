@@ -1,14 +1,20 @@
 """What the stages of calibration ask about a graph: its layers, its tensors, and parts of it."""
 
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections import Counter
+from collections.abc import Container, Hashable, Iterable
+from enum import Enum, auto
+from typing import Any
 
 import numpy as np
 
 from qnn.arrays import Array
-from qnn.graph.interpreter import run_graph
 from qnn.graph.ir import Graph, Node, TensorInfo
-from qnn.operations import ELEMENTWISE
+from qnn.operations import ELEMENTWISE, MOVEMENT, SHAPE_READERS
 
+# A smaller table saves little, and a narrower one spends the saving on the scales of its rows.
+_SMALLEST_TABLE, _NARROWEST_TABLE = 4096, 8
+
+CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 POOLS = frozenset(
     {"MaxPool", "GlobalMaxPool", "AveragePool", "GlobalAveragePool", "AdaptiveAveragePool"}
 )
@@ -17,26 +23,83 @@ MAXIMA = frozenset({"MaxPool", "GlobalMaxPool", "ReduceMax"})
 """These select among their input's values, so their result can keep its scale."""
 
 Probe = dict[str, TensorInfo]
-"""Every tensor's dtype, and its shape for one sample."""
+"""Each tensor's dtype, and its shape for one sample. It lacks those of branches never taken."""
 
 
-def probe(graph: Graph, feeds: Mapping[str, Array]) -> Probe:
-    tensors: Probe = {}
+class Role(Enum):
+    PRODUCT = auto()
+    MOVEMENT = auto()
+    TABLE = auto()
+    SUM = auto()
+    PRECISE = auto()
 
-    def note(names: Iterable[str], values: Iterable[Array]) -> None:
-        for name, value in zip(names, values, strict=True):
-            tensors[name] = TensorInfo(name, value.shape, value.dtype)
 
-    note(feeds, feeds.values())
-    note(graph.constants, graph.constants.values())
-    run_graph(graph, feeds, lambda node, _, outputs: note(node.outputs, outputs))
-    return tensors
+def role(node: Node) -> Role:
+    if node.op in ("Conv", "ConvTranspose", "Linear"):
+        return Role.PRODUCT
+    if node.op == "Resize":
+        mode = node.attrs.get("mode", "nearest")
+        return {"nearest": Role.MOVEMENT, "linear": Role.SUM}.get(mode, Role.PRECISE)
+    if node.op in {*MOVEMENT, *MAXIMA, "Concat", "Pad"}:
+        return Role.MOVEMENT
+    if node.op in {*POOLS, *REDUCTIONS, "Add", "Sub", "Mul", "PRelu"}:
+        return Role.SUM
+    precise = ("Sqrt", "Reciprocal", "Log", "Log1p", "Where")
+    return Role.TABLE if node.op in ELEMENTWISE and node.op not in precise else Role.PRECISE
+
+
+def shape_of(tensors: Probe, name: str) -> tuple[Any, ...]:
+    return (tensors[name].shape or ()) if name in tensors else ()
+
+
+def is_float(tensors: Probe, name: str) -> bool:
+    return name in tensors and tensors[name].dtype == np.float32
+
+
+def dependents(graph: Graph, sources: Iterable[str]) -> set[str]:
+    """Return `sources` and the tensors that depend on their values, not merely on their shapes."""
+    found = set(sources)
+    for node in graph.nodes:
+        if node.op not in SHAPE_READERS and not found.isdisjoint(node.inputs):
+            found.update(filter(None, node.outputs))
+    return found
+
+
+def identity(value: Array) -> Hashable:
+    """Return what the views of one constant have in common, whatever their names."""
+    return value.ctypes.data, value.shape, value.strides, value.dtype
+
+
+def shared_weights(graph: Graph) -> set[str]:
+    """Name the weights that several nodes read. No stage may fit these to one of their readers."""
+    names = [name for node in graph.nodes for name in node.inputs if name in graph.constants]
+    keys = {name: identity(graph.constants[name]) for name in names}
+    counts = Counter(keys[name] for name in names)
+    return {name for name in names if counts[keys[name]] > 1}
+
+
+def is_embedding(graph: Graph, node: Node) -> bool:
+    """Say whether a node takes rows from a float32 table that is large enough to matter."""
+    table = graph.constants.get(node.input(0))
+    return (
+        node.op == "Gather"
+        and table is not None
+        and (table.ndim, table.dtype.name, node.attrs.get("axis", 0) % 2) == (2, "float32", 0)
+        and table.size >= _SMALLEST_TABLE
+        and table.shape[1] >= _NARROWEST_TABLE
+        and bool(np.isfinite(table).all())
+    )
+
+
+def weight_name(node: Node) -> str:
+    """Return the weight of a layer, or the table of an embedding."""
+    return node.inputs[role(node) is Role.PRODUCT]
 
 
 def is_layer(graph: Graph, node: Node) -> bool:
     """Say whether a node applies constant float32 weights, and a constant bias if any."""
     return (
-        node.op in ("Conv", "ConvTranspose", "Linear")
+        role(node) is Role.PRODUCT
         and all(name in graph.constants for name in node.inputs[1:] if name)
         and graph.constants[node.inputs[1]].dtype == np.float32
     )
@@ -75,16 +138,17 @@ def rescale_layer(
 def channel_axes(graph: Graph, tensors: Probe) -> dict[str, int]:
     """Follow each layer's output channels through the operations that keep them in place."""
     axes: dict[str, int] = {}
-    for node in graph.nodes:
-        shape = tensors[node.output].shape or ()
+    for node in filter(lambda node: node.output in tensors, graph.nodes):
+        shape = shape_of(tensors, node.output)
         if is_layer(graph, node):
+            axes.setdefault(node.inputs[0], layer_axis(node, len(shape)))
             axes[node.output] = layer_axis(node, len(shape))
         elif node.op == "Transpose" and node.inputs[0] in axes:
             order = [axis % len(shape) for axis in node.attrs.get("perm", range(len(shape))[::-1])]
             axes[node.output] = order.index(axes[node.inputs[0]])
         elif node.op in _CHANNEL_KEEPERS:
             for name in filter(axes.__contains__, node.inputs):
-                before = tensors[name].shape or ()
+                before = shape_of(tensors, name)
                 if len(before) == len(shape) and before[axes[name]] == shape[axes[name]]:
                     axes.setdefault(node.output, axes[name])
     return axes
@@ -100,19 +164,34 @@ def by_channel(x: Array, axis: int | None) -> Array:
     return np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis])
 
 
-def subgraph(graph: Graph, outputs: Collection[str], known: Container[str]) -> Graph:
-    """Return the nodes that compute `outputs` from the graph's inputs and `known` tensors.
+class Parts:
+    """Cuts parts out of a graph, each in time that is proportional to the part's size."""
 
-    It shares the graph's constants, and its inputs and outputs carry only their names.
-    """
-    wanted, nodes = dict.fromkeys(outputs), []
-    for node in reversed(graph.nodes):
-        if any(name in wanted and name not in known for name in node.outputs):
-            nodes.append(node)
-            wanted.update(dict.fromkeys(filter(None, node.inputs)))
-    made = {name for node in nodes for name in node.outputs}
-    inputs = [name for name in wanted if name not in made and name not in graph.constants]
-    sources, results = (
-        [TensorInfo(name, None, np.dtype(object)) for name in end] for end in (inputs, outputs)
-    )
-    return Graph(sources, results, nodes[::-1], graph.constants)
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._producers = graph, graph.producers()
+        self._places = {node: place for place, node in enumerate(graph.nodes)}
+
+    def making(self, outputs: Iterable[str], known: Container[str] = ()) -> Graph:
+        """Return the nodes that compute `outputs` from the graph's inputs and `known` tensors.
+
+        The part's inputs and outputs carry only their names.
+        """
+        outputs, nodes = list(outputs), set[Node]()
+        pending = [self._producers[name] for name in outputs if name in self._producers]
+        while pending:
+            if (node := pending.pop()) not in nodes:
+                nodes.add(node)
+                sources = (name for name in node.inputs if name not in known)
+                pending += filter(None, map(self._producers.get, sources))
+        ordered = sorted(nodes, key=self._places.__getitem__)
+        made = {name for node in nodes for name in node.outputs}
+        read = dict.fromkeys(
+            [*(name for node in ordered for name in node.inputs if name), *outputs]
+        )
+        constants = {n: self._graph.constants[n] for n in read if n in self._graph.constants}
+        inputs = [name for name in read if name not in made and name not in constants]
+        return Graph(untyped(inputs), untyped(outputs), ordered, constants)
+
+
+def untyped(names: Iterable[str]) -> list[TensorInfo]:
+    return [TensorInfo(name, None, np.dtype(np.float32)) for name in names]

@@ -25,10 +25,10 @@ _FEWEST_FOR_CORRECTION = 8
 
 class IntegerLayer(NamedTuple):
     weight: Array
-    weight_scales: Array
+    scales: Array
     """One for each output channel."""
     bias: Array
-    bias_scales: Array
+    """In real numbers."""
 
 
 def scale_axis(node: Node, weight: Array) -> int:
@@ -36,16 +36,22 @@ def scale_axis(node: Node, weight: Array) -> int:
     return int(node.op == "ConvTranspose" and weight.shape[:2] != (node.attrs.get("group", 1), 1))
 
 
-def _weight_scales(node: Node, weight: Array, bias: Array, input_scale: np.float32) -> Array:
-    """Return a scale for each output channel that clips no weight and lets int32 hold the bias."""
-    peaks = np.abs(to_filters(node, weight)).max((2, 3))
-    scales = np.maximum(
-        peaks / WEIGHT_LIMIT, np.abs(bias).reshape(peaks.shape) / (float(input_scale) * _BIAS_LIMIT)
-    )
+def _weight_scales(node: Node, filters: Array, least: Array) -> Array:
+    """Return a scale for each output channel that clips no weight."""
+    peaks = np.maximum(filters.max((2, 3)), -filters.min((2, 3)))
+    scales = np.maximum(peaks / WEIGHT_LIMIT, least.reshape(peaks.shape))
     scales[scales == 0] = scales.max() or 1
-    if scale_axis(node, weight) == 1:
+    if node.op == "ConvTranspose" and filters.shape[1:3] != (1, 1):
         scales[:] = scales.max(0)  # No axis of its weight tells the groups' outputs apart.
     return np.asarray(np.maximum(scales, SMALLEST_SCALE), np.float32).ravel()
+
+
+def nearest_integers(node: Node, weight: Array) -> tuple[Array, Array]:
+    """Return a weight or a table with each value rounded by itself, and the scales."""
+    filters = to_filters(node, weight)
+    scales = _weight_scales(node, filters, np.zeros(filters.shape[:2]))
+    steps = filters / scales.reshape(len(filters), -1, 1, 1)
+    return from_filters(node, np.rint(steps, out=steps).astype(np.int8), weight), scales
 
 
 class LayerFit:
@@ -63,6 +69,8 @@ class LayerFit:
             for block in self._blocks
         ]
         self._sums = np.zeros((groups, depth))
+        self._origin: Array | None = None
+        """Taken off the inputs, so that float32 keeps a small variance beside a large mean."""
         self._count = 0
         self._random = np.random.default_rng(0)
 
@@ -81,39 +89,47 @@ class LayerFit:
         chosen = self._random.choice(total, min(quota, total), replace=False)
         rows = np.moveaxis(view[np.unravel_index(chosen, positions)], -1, 1)
         rows = rows.reshape(len(chosen), *self._sums.shape).swapaxes(0, 1)
+        if not len(chosen):
+            return
+        if self._origin is None:
+            self._origin = rows.mean(1, keepdims=True)
+        rows = rows - self._origin
         self._count += len(chosen)
-        self._sums += rows.sum(1)
+        self._sums += rows.sum(1, np.float64)
         for block, product in zip(self._blocks, self._products, strict=True):
             product += rows[..., block].mT @ rows[..., block]
 
-    def integers(self, input_scale: np.float32) -> IntegerLayer:
+    def integers(self, input_scale: float | None, factors: Array | None) -> IntegerLayer:
         """Round the weights, and let the bias take up the mean error that this leaves.
 
+        The layer's input is divided by `factors`, and has `input_scale` unless each row has one.
         The bias mends only this layer's error. Matching the float network's means instead undoes
         the feedback by which a network keeps its level, and cost ResNet-50 17 dB.
         """
-        node = self._node
-        scales = _weight_scales(node, self._weight, self._bias, input_scale)
-        filters = to_filters(node, self._weight)
+        node, filters = self._node, to_filters(self._node, self._weight)
+        divisors = np.ones(self._sums.shape, np.float32)
+        if factors is not None:
+            filters = filters * factors.reshape(len(filters), 1, -1, 1)
+            divisors = factors.repeat(divisors.size // factors.size).reshape(divisors.shape)
+        least = np.abs(self._bias) / ((input_scale or np.inf) * _BIAS_LIMIT)
+        scales = _weight_scales(node, filters, least)
         exact = filters / scales.reshape(len(filters), -1, 1, 1)
         if self._is_transposed:  # Each tap makes an output of its own from one input pixel.
             exact = exact.swapaxes(2, 3)
         rows = exact.reshape(len(exact), -1, self._sums.shape[1])
-        rounded = self._round(rows)
-        bias_scales = input_scale * scales
-        bias = self._bias.astype(np.float64) / bias_scales
-        if self._count >= _FEWEST_FOR_CORRECTION:
-            mean = (self._sums / self._count / input_scale).astype(np.float32)
+        rounded = self._round(rows, divisors)
+        bias = self._bias.astype(np.float64)
+        if self._origin is not None and self._count >= _FEWEST_FOR_CORRECTION:
+            mean = ((self._origin[:, 0] + self._sums / self._count) / divisors).astype(np.float32)
             errors = ((rows - rounded) @ mean[..., None]).reshape(len(scales), -1).sum(1)
             if self._is_transposed:  # Its taps are spread over this many outputs.
                 errors /= math.prod(node.attrs.get("strides", ()))
-            bias += errors
+            bias += errors * scales
         rounded = rounded.reshape(exact.shape)
         filters = rounded.swapaxes(2, 3) if self._is_transposed else rounded
-        weight = from_filters(node, filters, self._weight)
-        return IntegerLayer(weight, scales, np.rint(bias).astype(np.int32), bias_scales)
+        return IntegerLayer(from_filters(node, filters, self._weight), scales, bias)
 
-    def _round(self, weights: Array) -> Array:
+    def _round(self, weights: Array, divisors: Array) -> Array:
         """Round (groups, outputs, depth) weights, given in steps, so that their errors cancel.
 
         With covariance L D L' the output's error is the sum over j of D[j] (e[j] + e[j+1:] @
@@ -122,7 +138,9 @@ class LayerFit:
         """
         result = np.empty(weights.shape, np.int8)
         for block, product in zip(self._blocks, self._products, strict=True):
-            feedback = self._feedback(product, self._sums[:, block])
+            part = divisors[:, block]
+            product = product / (part[:, :, None] * part[:, None])
+            feedback = self._feedback(product, self._sums[:, block] / part)
             exact = np.ascontiguousarray(weights[..., block].mT)
             errors = np.zeros_like(exact)
             for j in reversed(range(exact.shape[1])):

@@ -102,9 +102,10 @@ def make_parser() -> argparse.ArgumentParser:
 
     child = command(write.quantize)
     add = child.add_argument
-    add("samples", type=Path, nargs="+", help=files)
+    add("samples", type=Path, nargs="*", help=f"{files}; transformers need none")
     add("-o", "--output", type=Path, required=True, metavar="FILE", help=target)
     add("--method", choices=list(METHODS), help="how each tensor's range is chosen")
+    add("--min-db", type=float, metavar="DB", help="the accuracy that every output must keep")
     add("--exclude", action="append", default=[], metavar="NODE", help="keep a node in float")
     add("--plot", type=Path, metavar="FILE", help="draw each layer's error, as .png, .svg or .pdf")
     _add_images(child)

@@ -52,6 +52,7 @@ def _model(options: argparse.Namespace) -> Result:
         "inputs": [_tensor(info) for info in model.inputs],
         "outputs": [_tensor(info) for info in model.outputs],
         "steps": steps and [{"name": s.name, "kernel": s.kernel, "shape": s.shape} for s in steps],
+        "accuracy": model.accuracy,
         "exact": model.exact,
         "fallbacks": model.fallbacks,
         "weight_bytes": weights,

@@ -15,16 +15,23 @@ from qnn.cli.result import Result, json_number
 from qnn.errors import import_extra
 from qnn.formats.atomic import atomic_write
 from qnn.model import Model
+from qnn.model.report import describe_accuracy
 from qnn.tables import printable
 
-# The report runs both models in NumPy, and its figures settle within a few inputs.
+# The report's figures settle within a few inputs.
 COMPARED_FILES = 8
 MODEL_SUFFIXES = (".qnn", ".onnx")
 
 
 def quantize(options: argparse.Namespace) -> Result:
-    """Quantize a float model with typical inputs, and report each layer's error."""
+    """Quantize a float model. With typical inputs, also report each layer's error."""
     check_target(options.output, MODEL_SUFFIXES, options.model)
+    settings = {"exclude": options.exclude, "min_db": options.min_db}
+    settings |= {"method": options.method} if options.method else {}
+    if not options.samples:
+        if options.plot or image_options(options):
+            raise ValueError("--plot and the image options need samples")
+        return Result(*_save(quantize_model(options.model, **settings), options.output))
     if options.plot:
         check_target(options.plot, (".png", ".svg", ".pdf"), options.model)
         import_extra("matplotlib", "plot").use("agg")
@@ -37,8 +44,7 @@ def quantize(options: argparse.Namespace) -> Result:
     def samples(paths: list[Path]) -> Iterator[Batch]:
         return (batch for path in paths for batch in reader.batches(path))
 
-    method = {"method": options.method} if options.method else {}
-    model = quantize_model(options.model, samples(files), exclude=options.exclude, **method)
+    model = quantize_model(options.model, samples(files), **settings)
     if image_options(options) and reader.preprocessing:
         recorded = replace(model.inputs[0], preprocessing=reader.preprocessing)
         model = Model(replace(model.graph, inputs=[recorded]), options.threads)
@@ -48,10 +54,11 @@ def quantize(options: argparse.Namespace) -> Result:
         with atomic_write(options.plot) as file:
             errors.plot().savefig(file, format=options.plot.suffix[1:].lower())
     data["layers"] = [
-        asdict(e) | {"local": json_number(e.local), "accumulated": json_number(e.accumulated)}
+        {key: json_number(x) if isinstance(x, float) else x for key, x in asdict(e).items()}
         for e in errors
     ]
-    return Result(f"{errors}\n{line}, calibrated on {len(files)} file(s)", data)
+    data["accuracy"], line = model.accuracy, f"{line}, calibrated on {len(files)} file(s)"
+    return Result("\n".join([str(errors), *describe_accuracy(model.accuracy), line]), data)
 
 
 def convert(options: argparse.Namespace) -> Result:

@@ -12,8 +12,8 @@ from qnn.errors import ModelError
 from qnn.formats.preprocessing import KEY, describe_preprocessing, with_preprocessing
 from qnn.graph.ir import Graph, State, TensorInfo
 
-ALIASES, STATE = "qnn.aliases", "qnn.state"
-KEYS = KEY, ALIASES, STATE
+ALIASES, STATE, ACCURACY = "qnn.aliases", "qnn.state", "qnn.accuracy"
+KEYS = KEY, ALIASES, STATE, ACCURACY
 
 
 def describe_annotations(graph: Graph) -> dict[str, Any]:
@@ -24,6 +24,8 @@ def describe_annotations(graph: Graph) -> dict[str, Any]:
         entries[ALIASES] = [[(info.name, info.alias) for info in side] for side in sides]
     if states := {info.name: asdict(info.state) for info in graph.inputs if info.state}:
         entries[STATE] = states
+    if graph.accuracy:
+        entries[ACCURACY] = graph.accuracy
     return entries
 
 
@@ -42,6 +44,10 @@ def annotate(graph: Graph, entries: Mapping[str, Any]) -> None:
         ]
     except (TypeError, ValueError, OverflowError) as error:
         raise ModelError(f"the file's {ALIASES} or {STATE} is damaged: {error}") from error
+    try:
+        graph.accuracy = {name: float(db) for name, db in entries.get(ACCURACY, {}).items()}
+    except (AttributeError, TypeError, ValueError, OverflowError) as error:
+        raise ModelError(f"the file's {ACCURACY} is damaged: {error}") from error
 
 
 def _with_aliases(infos: list[TensorInfo], pairs: Any) -> list[TensorInfo]:

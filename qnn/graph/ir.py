@@ -114,6 +114,8 @@ class Graph:
     """Names that `fresh_name` avoids. An importer first adds all those that its file uses."""
     source_nodes: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
     """The names of an ONNX file's nodes, with those that have since been folded away."""
+    accuracy: dict[str, float] = field(default_factory=dict, compare=False)
+    """The decibels that `quantize_model` measured for each output, against the float model."""
 
     def __post_init__(self) -> None:
         self.names.update(self.constants, (info.name for info in self.inputs + self.outputs))

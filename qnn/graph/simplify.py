@@ -81,7 +81,7 @@ def prune(graph: Graph) -> Graph:
     nodes = [_renamed(node, names) for node in reversed(nodes)]
     constants = {name: value for name, value in graph.constants.items() if name in live}
     ends = list(graph.inputs), list(graph.outputs)
-    return Graph(*ends, nodes, constants, set(graph.names), graph.source_nodes)
+    return Graph(*ends, nodes, constants, set(graph.names), graph.source_nodes, graph.accuracy)
 
 
 def _identity(source: str, node: Node) -> list[Node]:

@@ -55,6 +55,11 @@ class Model(native.ModelCall):
         return list(self.graph.outputs)
 
     @property
+    def accuracy(self) -> dict[str, float]:
+        """Each output's signal-to-noise ratio in decibels, where `quantize_model` measured it."""
+        return dict(self.graph.accuracy)
+
+    @property
     def threads(self) -> int | None:
         """The model's own thread count, or None to follow `qnn.set_num_threads`."""
         return self._threads or None

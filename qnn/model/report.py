@@ -1,6 +1,6 @@
 """The summary and the profile of a model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -95,6 +95,10 @@ def describe(info: TensorInfo) -> str:
     return printable(f"{info.name}: {info.dtype}[{', '.join(sizes)}]{quantization}")
 
 
+def describe_accuracy(accuracy: Mapping[str, float]) -> list[str]:
+    return [printable(f"{name} keeps {db:.1f} dB against float") for name, db in accuracy.items()]
+
+
 def summary(planner: Planner, inputs: tuple[Array, ...] | None, threads: int) -> str:
     steps: Sequence[StepProfile]
     if inputs is None:
@@ -108,6 +112,7 @@ def summary(planner: Planner, inputs: tuple[Array, ...] | None, threads: int) ->
         steps = _steps(planner, inputs, threads)
     lines = [f"input  {describe(info)}" for info in planner.graph.inputs]
     lines += [f"output {describe(info)}" for info in planner.graph.outputs]
+    lines += describe_accuracy(planner.graph.accuracy)
     lines.append(format_table(("step", "output", "kernel"), [_identity(step) for step in steps], 3))
     if planner.fallbacks:
         lines.append(f"{len(steps)} steps; {len(planner.fallbacks)} in NumPy")

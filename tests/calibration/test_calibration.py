@@ -1,4 +1,4 @@
-"""`quantize_model` as users call it: samples, options, errors, warnings and memory."""
+"""`quantize_model` as users call it: samples, options, errors and memory."""
 
 import io
 import subprocess
@@ -10,12 +10,14 @@ import pytest
 
 import qnn
 from qnn.calibration.ranges import METHODS
+from qnn.calibration.samples import spooled
 from tests.support.float_graphs import (
     accuracy,
     batches,
     conv,
     decibels,
     float_model,
+    quantized_layers,
     residual_classifier,
     weights,
 )
@@ -87,7 +89,7 @@ def test_several_inputs_and_outputs():
     source = float_model(build, a=("n", 4), b=("n", 6))
     samples = [(floats(64, 4), floats(64, 6)), {"b": floats(8, 6), "a": floats(8, 4)}]
     model = qnn.quantize_model(source, samples)
-    assert model.exact
+    assert quantized_layers(model) == {"Linear": "Linear"}
     assert min(map(decibels, source(*samples[0]), model(*samples[0]))) > 30
 
 
@@ -102,10 +104,11 @@ def with_value(value):
     [
         ([], ValueError, "samples is empty"),
         (iter(()), ValueError, "samples is empty"),
-        (None, TypeError, "samples is a NoneType"),
+        (3, TypeError, "samples is a int"),
         ("photos/", TypeError, "samples is a str"),
         ([SAMPLES[0], with_value(np.nan)], ValueError, "sample 1: input 'x' holds NaN"),
-        ([with_value(-np.inf)], ValueError, "sample 0: .* infinity"),
+        ([with_value(np.inf)], ValueError, "sample 0: .*infinity"),
+        ([with_value(-np.inf)], ValueError, "sample 0 makes the tensor"),
         ([SAMPLES[0][0]], ValueError, r"sample 0: .*got \(3, 12, 12\).*x\[None\]"),
         ([floats(1, 12, 12, 3)], ValueError, "sample 0: .*NHWC"),
         ([floats(0, 3, 12, 12)], ValueError, "empty shape"),
@@ -125,6 +128,8 @@ def test_bad_samples_are_explained(source, samples, error, message):
     [
         ({"method": "entropy"}, "'entropy'; use one of 'minmax'"),
         ({"exclude": ["secnod"]}, "'secnod', which names no node.*'second'"),
+        ({"min_db": np.nan}, "min_db is nan"),
+        ({"min_db": "25"}, "min_db is '25'"),
         ({"threads": -1}, "threads"),
     ],
 )
@@ -145,84 +150,16 @@ def test_bad_sources_are_explained(source):
 
 
 @pytest.mark.parametrize("name", ["stem", "second", "head"])
-def test_an_excluded_node_stays_in_float_without_a_warning(source, name):
+def test_an_excluded_node_stays_in_float(source, name):
     model = qnn.quantize_model(source, SAMPLES, exclude=[name])
-    assert any(repr(name) in node for node in model.fallbacks)
-    assert "Conv node 'first'" not in model.fallbacks
+    assert set(quantized_layers(model)) == {"stem", "first", "second", "head"} - {name}
     assert accuracy(source, model, FRESH) > 40
-
-
-def test_a_node_without_an_integer_operator_is_named():
-    def build(add, x):
-        hidden = add("Linear", x, weights(8, 8))
-        normal = add("LayerNormalization", hidden, np.ones(8, np.float32), name="norm")
-        return add("Linear", normal, weights(4, 8))
-
-    source, samples = float_model(build, x=("n", "t", 8)), batches(2, 9, 8)
-    with pytest.warns(UserWarning, match="run in NumPy float: LayerNormalization node 'norm'$"):
-        model = qnn.quantize_model(source, samples)
-    assert accuracy(source, model, samples) > 35
-
-
-def masked(add, scores):
-    return add("Softmax", add("Add", scores, np.triu(np.full((9, 9), -1e4, "f"), 1), name="mask"))
-
-
-def test_masked_attention_stays_in_float_between_its_integer_layers():
-    def build(add, x):
-        q, k, v = (add("Linear", x, weights(8, 8, seed=seed)) for seed in range(3))
-        scores = add("MatMul", q, add("Transpose", k, perm=(0, 2, 1)))
-        return add("Linear", add("MatMul", masked(add, scores), v), weights(4, 8))
-
-    source, samples = float_model(build, x=("n", 9, 8)), batches(4, 9, 8)
-    with pytest.warns(UserWarning, match="NumPy float: Attention node"):
-        model = qnn.quantize_model(source, samples)
-    assert not any(node.startswith("Linear") for node in model.fallbacks)
-    assert accuracy(source, model, samples) > 28
-
-
-def test_a_mask_that_drowns_the_scores_is_named():
-    with pytest.warns(UserWarning, match="one scale cannot serve 'mask'.* its part 'x'"):
-        qnn.quantize_model(float_model(masked, x=("n", 9, 9)), batches(4, 9, 9))
 
 
 def test_a_nan_weight_is_explained():
     source = float_model(lambda add, x: add("Linear", x, np.full((2, 8), np.nan, "f")), x=None)
     with pytest.raises(ValueError, match="makes the tensor 'Linear' NaN"):
         qnn.quantize_model(source, batches(4, 8))
-
-
-def boxes_and_score(add, x):
-    boxes = add("Mul", add("Sigmoid", add("Linear", x, weights(4, 8))), np.float32(640))
-    return add("Concat", boxes, add("Sigmoid", add("Linear", x, weights(1, 8))), name="all", axis=1)
-
-
-def test_a_score_survives_beside_box_coordinates():
-    source, x = float_model(boxes_and_score, x=("n", 8)), floats(200, 8)
-    model = qnn.quantize_model(source, [x])
-    assert model.exact
-    assert source(x)[:, 4].max() > 0.85
-    np.testing.assert_allclose(model(x)[:, 4], source(x)[:, 4], atol=0.02)
-
-
-def test_a_concat_that_one_scale_cannot_serve_is_named_and_can_be_excluded():
-    def build(add, x):
-        return add("Relu", boxes_and_score(add, x), name="end")
-
-    source, x = float_model(build, x=("n", 8)), floats(200, 8)
-    with pytest.warns(UserWarning, match=r"one scale cannot serve 'all'.*exclude=\['all', 'end'\]"):
-        qnn.quantize_model(source, [x])
-    model = qnn.quantize_model(source, [x], exclude=["all", "end"])
-    np.testing.assert_allclose(model(x)[:, 4], source(x)[:, 4], atol=0.02)
-
-
-def test_an_output_channel_that_one_scale_cannot_serve_is_named():
-    def build(add, x):
-        gains = np.float32([[640], [640], [640], [1], [640]])
-        return add("Relu", add("Linear", x, weights(5, 8) * gains), name="head")
-
-    with pytest.warns(UserWarning, match=r"channel 3 gets fewer.*exclude=\['head'\]"):
-        qnn.quantize_model(float_model(build, x=("n", 8)), [floats(200, 8)])
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -255,6 +192,26 @@ def test_peak_memory_does_not_grow_with_the_samples(tmp_path):
     source.save(path := tmp_path / "float.qnn")
     few, many = map(int, subprocess.check_output([sys.executable, "-c", PEAKS, path]).split())
     assert many < 1.1 * few
+
+
+def test_one_large_batch_is_cut_into_its_examples(source):
+    whole, cut = (qnn.quantize_model(source, s) for s in ([np.concatenate(SAMPLES)], SAMPLES))
+    np.testing.assert_array_equal(whole(FRESH[0]), cut(FRESH[0]))
+
+
+def test_a_first_axis_that_counts_steps_is_not_cut():
+    def build(add, x):
+        return add("Linear", add("CumSum", x, np.array(0)), weights(4, 8))
+
+    source = float_model(build, x=("steps", 8))
+    with spooled([floats(100, 8)], source.graph) as samples:
+        assert [sample.examples for sample in samples] == [100]
+
+
+def test_inputs_that_hardly_vary_quantize():
+    source = float_model(lambda add, x: add("Linear", x, weights(8, 16)), x=("n", 16))
+    pressures = 1e5 * np.linspace(0.5, 1, 16, dtype=np.float32) + floats(5000, 16)
+    assert accuracy(source, qnn.quantize_model(source, [pressures]), [pressures]) > 35
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])
@@ -310,7 +267,7 @@ def test_exclude_takes_all_the_nodes_of_a_part_of_the_file(loaded, tmp_path):
     for exclude in [head] if loaded else [head, ["c"]]:
         source = qnn.load(path) if loaded else path
         model = qnn.quantize_model(source, batches(8, 4), exclude=exclude)
-        assert list(model.fallbacks) == ["Linear node 'head_product'"]
+        assert list(quantized_layers(model)) == ["body"]
     with pytest.raises(TypeError, match="exclude is None; pass a list"):
         qnn.quantize_model(path, batches(8, 4), exclude=None)
 

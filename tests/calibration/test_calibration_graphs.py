@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 import qnn
-from qnn.calibration import quantize
+from qnn.calibration import fitting, quantize
 from qnn.calibration import weights as weight_fitting
 from qnn.calibration.ranges import Grid
 from tests.support.float_graphs import (
     accuracy,
     batches,
     conv,
+    fastest,
     float_model,
     operations,
     residual_classifier,
@@ -23,6 +24,16 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 IMAGE = (2, 8, 10, 10)
 F = np.float32
+
+
+@pytest.fixture(autouse=True)
+def _everything_on_bytes(monkeypatch):
+    monkeypatch.setattr(quantize, "choose", fastest)
+
+
+def last(add, x, channels=8):
+    """A layer for the nodes before it to lie between."""
+    return conv(add, x, "last", channels)
 
 
 def quantized(build, shape=IMAGE, least=32, **options):
@@ -74,9 +85,9 @@ def test_folding_spares_a_shared_weight_and_a_shared_result():
     def build(add, x):
         weight = add("Identity", weights(8, 8, 1, 1))
         shared = add("Conv", batch_norm(add, add("Conv", x, weight), 8), weight)
-        return add("Add", batch_norm(add, shared, 8), shared)
+        return last(add, add("Add", batch_norm(add, shared, 8), shared))
 
-    assert operations(quantized(build, least=28)) == ["Conv", "Conv", "Conv", "Add"]
+    assert operations(quantized(build, least=28)) == ["Conv"] * 4 + ["Add", "Conv"]
 
 
 ACTIVATIONS = {
@@ -93,8 +104,10 @@ ACTIVATIONS = {
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_a_spelled_out_activation_is_one_table(name):
-    model = quantized(lambda add, x: ACTIVATIONS[name](add, conv(add, x, "conv")), least=30)
-    assert rounded_tensors(model) == ["x", "conv", model.outputs[0].name]
+    def build(add, x):
+        return last(add, ACTIVATIONS[name](add, conv(add, x, "conv")))
+
+    assert rounded_tensors(quantized(build, least=30))[:-1] == ["x", "conv"]
 
 
 def test_nothing_is_rounded_before_a_clamp_or_after_the_last_layer():
@@ -120,7 +133,7 @@ def pyramid(add, x):
 def split_and_pad(add, x):
     y = add("PRelu", conv(add, x, "conv"), floats(8, 1, 1) / 4)
     halves = (add("Slice", y, *np.array([[start], [start + 4], [1]])) for start in (0, 4))
-    return add("Pad", add("Sub", *halves), np.array([0, 0, 1, 1] * 2), F(1.5))
+    return last(add, add("Pad", add("Sub", *halves), np.array([0, 0, 1, 1] * 2), F(1.5)), 4)
 
 
 def channels_last(add, x):
@@ -135,12 +148,13 @@ def channels_last(add, x):
 def shaped_at_run_time(add, x):
     y = add("AveragePool", conv(add, x, "conv"), kernel_shape=(5, 5), strides=(5, 5))
     shape = add("Concat", add("Shape", y, end=1), np.array([-1]), axis=0)
-    return add("Softmax", add("Linear", add("Reshape", y, shape), weights(5, 32)))
+    return add("Linear", add("Reshape", y, shape), weights(5, 32))
 
 
-def normalized_input(add, x):
+def normalized_sum(add, x):
+    x = add("Relu", conv(add, x, "first"))
     y = add("Div", add("Sub", x, floats(8, 1, 1)), floats(8, 1, 1, seed=1) ** 2 + 1)
-    return add("Sum", conv(add, y, "conv"), y, x)
+    return last(add, add("Sum", conv(add, y, "conv"), y, x))
 
 
 @pytest.mark.parametrize(
@@ -151,7 +165,7 @@ def normalized_input(add, x):
         split_and_pad,
         channels_last,
         shaped_at_run_time,
-        normalized_input,
+        normalized_sum,
     ],
 )
 def test_common_blocks_are_native(build):
@@ -183,14 +197,14 @@ def test_equalization_serves_narrow_channels_across_a_residual_stream(monkeypatc
         return add("Conv", y, weights(8, 8, 1, 1) / gains[:, None, None])
 
     samples = batches(*IMAGE, count=32)
-    assert gain(monkeypatch, build, samples, quantize, "equalize", lambda *_: set()) > 6
+    assert gain(monkeypatch, build, samples, fitting, "equalize", lambda *_: set()) > 6
 
 
 def test_a_tail_that_the_residual_relu_hides_gets_no_steps():
     def build(add, x):
-        shortcut = add("Relu", x)
+        shortcut = add("Relu", conv(add, x, "shortcut"))
         branch = add("Conv", x, weights(8, 8, 1, 1), F([0] * 7 + [-1000]))
-        return add("Relu", add("Add", shortcut, branch))
+        return last(add, add("Relu", add("Add", shortcut, branch)))
 
     quantized(build)
 
@@ -205,7 +219,7 @@ def outlier_weights(add, x):
 def test_rounding_errors_cancel_along_correlated_inputs(monkeypatch):
     mixing = weights(6, 64) * (np.arange(64) > 0)
     samples = [x @ mixing for x in batches(256, 6)]
-    plain = (weight_fitting.LayerFit, "_round", lambda _, rows: np.rint(rows).astype(np.int8))
+    plain = (weight_fitting.LayerFit, "_round", lambda _, rows, __: np.rint(rows).astype(np.int8))
     assert gain(monkeypatch, outlier_weights, samples, *plain) > 5
 
 
@@ -269,8 +283,7 @@ def test_a_maximum_over_masked_floats_is_not_rounded():
         return add("Linear", add("Flatten", add("GlobalMaxPool", masked)), weights(5, 8))
 
     source = float_model(build, x=IMAGE)
-    with pytest.warns(UserWarning, match="Where"):
-        model = qnn.quantize_model(source, batches(*IMAGE))
+    model = qnn.quantize_model(source, batches(*IMAGE))
     assert accuracy(source, model, batches(*IMAGE, seed=1)) > 32
 
 

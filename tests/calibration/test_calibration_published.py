@@ -11,7 +11,7 @@ import qnn
 from tests.support.float_graphs import decibels
 from tests.support.onnx_models import LEVELS, bytes_, run_onnxruntime
 
-pytestmark = [pytest.mark.published, pytest.mark.filterwarnings("ignore:one scale cannot serve")]
+pytestmark = pytest.mark.published
 
 
 def scenes(count, height, width):

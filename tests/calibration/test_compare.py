@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import qnn
+from qnn.calibration import quantize
 from tests.support.float_graphs import (
     accuracy,
     batches,
     conv,
+    fastest,
     float_model,
     residual_classifier,
     weights,
@@ -25,9 +27,9 @@ def pair():
 def test_layers_come_worst_first_and_the_last_has_the_model_s_error(pair):
     report = qnn.compare(*pair, iter(SAMPLES))
     names = [layer.name for layer in report.in_order]
-    assert names == ["x", "stem", "first", "second", "sum", "pool", "head"]
-    assert [layer.local for layer in report] == sorted(layer.local for layer in report.in_order)
-    assert report.in_order[1].ops == ("Conv", "Relu")
+    assert names == ["stem", "first", "second", "sum", "pool", "head"]
+    assert [layer.effect for layer in report] == sorted(layer.effect for layer in report.in_order)
+    assert report.in_order[0].ops == ("Conv", "Relu")
     assert report.in_order[-1].accumulated == pytest.approx(accuracy(*pair, SAMPLES), abs=0.5)
     assert [line.split()[-1] for line in str(report).splitlines()[1:]] == [e.name for e in report]
 
@@ -52,7 +54,9 @@ def test_equalized_channels_are_no_error():
     assert min(layer.accumulated for layer in qnn.compare(source, model, SAMPLES)) > 33
 
 
-def test_the_faulty_layer_leads_and_excluding_it_helps():
+def test_the_faulty_layer_leads_and_excluding_it_helps(monkeypatch):
+    monkeypatch.setattr(quantize, "choose", fastest)
+
     def build(add, x):
         weight = weights(8, 8, 1, 1)
         weight[:, 0] = 60  # on a dead channel
@@ -69,12 +73,13 @@ def test_the_faulty_layer_leads_and_excluding_it_helps():
     assert qnn.compare(source, mended, SAMPLES)[0].local > 30
 
 
-def test_the_plot_has_both_errors_of_each_layer(pair):
+def test_the_plot_has_the_errors_of_each_layer(pair):
     pytest.importorskip("matplotlib").use("agg")
     report = qnn.compare(*pair, SAMPLES[:1])
     (axes,) = report.plot().axes
     assert [list(line.get_xdata()) for line in axes.lines] == [
-        [getattr(layer, kind) for layer in report.in_order] for kind in ("local", "accumulated")
+        [getattr(layer, kind) for layer in report.in_order]
+        for kind in ("local", "accumulated", "effect")
     ]
 
 
@@ -106,4 +111,32 @@ def test_a_move_that_loses_nothing_has_no_row():
 
     source, samples = float_model(build, x=(1, 8, 8, 3)), batches(1, 8, 8, 3)
     report = qnn.compare(source, qnn.quantize_model(source, samples), samples)
-    assert [row.name for row in report.in_order] == ["x", "conv"]
+    assert [row.name for row in report.in_order] == ["conv"]
+
+
+def test_a_large_local_error_that_reaches_no_output_ranks_last(monkeypatch):
+    monkeypatch.setattr(quantize, "choose", fastest)
+
+    def build(add, x):
+        weight = weights(8, 3, 1, 1)
+        weight[:, 0] = 60  # on a dead channel
+        faint = add("Tanh", add("Conv", x, weight, name="faint"))
+        return add("Add", conv(add, x, "main", 3), add("Mul", faint, np.float32(1e-3)))
+
+    source, samples = (
+        float_model(build, x=None),
+        [x * np.float32([[[0]], [[1]], [[1]]]) for x in SAMPLES],
+    )
+    main, faint = qnn.compare(source, qnn.quantize_model(source, samples), samples)
+    assert (main.name, faint.name) == ("main", "faint")
+    assert faint.local < main.local - 10
+
+
+@pytest.mark.parametrize("columns", [70, 120])
+def test_the_table_fits_the_terminal(monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    name = "/encoder" + "/block" * 40 + "/conv"
+    source = float_model(lambda add, x: conv(add, x, name, 3), x=None)
+    report = qnn.compare(source, qnn.quantize_model(source, SAMPLES), SAMPLES)
+    row = str(report).splitlines()[1]
+    assert (len(row) <= columns, row[-5:], report[0].name) == (True, "/conv", name)

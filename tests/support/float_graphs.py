@@ -57,3 +57,19 @@ def operations(model):
 def rounded_tensors(model):
     nodes = [node for node in model.graph.nodes if node.op == "QuantizeLinear"]
     return [node.inputs[0].removesuffix(".equalized").removesuffix(".float") for node in nodes]
+
+
+def quantized_layers(model):
+    """Map the name of each node that has 8-bit weights to its operation."""
+    graph = model.graph
+    stored = {
+        node.output
+        for node in graph.nodes
+        if node.op == "DequantizeLinear" and node.inputs[0] in graph.constants
+    }
+    return {node.name: node.op for node in graph.nodes if stored.intersection(node.inputs)}
+
+
+def fastest(calibration, costs, judge, floor):
+    """Stands in for `precision.choose` where a test is about what the choice would hide."""
+    return calibration.placement.layers, {}

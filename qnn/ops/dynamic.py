@@ -5,28 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from qnn.arrays import Array
 from qnn.kernels.convolution.bounds import INT32_LIMIT
+from qnn.kernels.convolution.weights import Weights
 from qnn.ops import arguments
 from qnn.ops.base import Operator
 from qnn.ops.convolution import SUMS, Linear
 from qnn.ops.reductions import emit_by_row
-from qnn.runtime import native
+from qnn.runtime import native, settings
 from qnn.runtime.schedule import Schedule
 from qnn.runtime.view import FLOAT32, UINT8, View
 from qnn.tensor import AFFINE, QTensor, as_float32
 
 
-def _weight_sums(weight: QTensor) -> Array:
-    """Return the sum of each output's weights, and the sum of their magnitudes."""
-    zero_points = np.full(weight.shape[0], weight.zero_point, np.int16)
-    return native.weight_sums(native.centre_weights(weight.values[:, None], zero_points)[:, 0])
-
-
 def sums_fit(weight: QTensor) -> bool:
     return (
         255 * 255 * weight.shape[1] <= INT32_LIMIT
-        or 255 * _weight_sums(weight)[1].max() <= INT32_LIMIT
+        or 255 * Weights(settings.active, weight).magnitudes.max() <= INT32_LIMIT
     )
 
 
@@ -50,7 +44,7 @@ class DynamicLinear(Operator):
     def _create(self) -> None:
         weight = self.weight
         self._product = Linear(weight, output_scale=1, output_zero_point=0).variant(output=SUMS)
-        self._weight_sums = _weight_sums(weight)[0]
+        self._weight_sums = self._product._filter.weights.sums
 
     def emit(self, schedule: Schedule, *inputs: View) -> View:
         (x,) = inputs

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from qnn.arrays import Array, DType, Shape
+from qnn.runtime import native
 from qnn.runtime.schedule import Schedule
 from qnn.runtime.view import INT8, UINT8, View
 from qnn.tensor import QTensor, check_dtype, check_scale, check_zero_point
@@ -97,12 +98,16 @@ def check_output(
     )
 
 
+UNCLAMPED = OutputRange(0, 0, 255)
+
+
 class Requantization(NamedTuple):
-    """`float32(sum + bias) * multiplier` for each channel, rounded into `range` if there is one."""
+    """What becomes of each channel's sum; `qnn_result` in kernels/isa/tiles.h has the formulas."""
 
     bias: Array
-    multiplier: Array | None
-    range: OutputRange | None
+    multiplier: Array
+    range: OutputRange
+    result: int = native.TO_BYTES
 
 
 def requantization(
@@ -112,13 +117,17 @@ def requantization(
     output_scale: float,
     limits: OutputRange | None,
 ) -> Requantization:
-    """Return a layer's int64 biases and float32 multipliers for one input scale."""
+    """Return a layer's int64 biases and float32 multipliers for one input scale.
+
+    Without `limits` the result is floats.
+    """
+    ending = (UNCLAMPED, native.TO_FLOATS) if limits is None else (limits, native.TO_BYTES)
     channels = weight.shape[0]
     with np.errstate(all="ignore"):
         product = np.float32(input_scale) * np.full(channels, weight.scale, np.float32)
         multiplier = np.minimum(product / np.float32(output_scale), FLOAT32_MAX)
         if bias is None:
-            return Requantization(np.zeros(channels, np.int64), multiplier, limits)
+            return Requantization(np.zeros(channels, np.int64), multiplier, *ending)
         if isinstance(bias, QTensor):
             given = bias.values.astype(np.float64) - bias.zero_point
             real = given * bias.scale
@@ -132,5 +141,5 @@ def requantization(
         excess = np.minimum(np.abs(real) / output_scale / LARGEST_BIAS, FLOAT32_MAX)
         multiplier = np.where(huge, excess, multiplier).astype(np.float32)
     return Requantization(
-        steps.clip(-LARGEST_BIAS, LARGEST_BIAS).astype(np.int64), multiplier, limits
+        steps.clip(-LARGEST_BIAS, LARGEST_BIAS).astype(np.int64), multiplier, *ending
     )

@@ -145,6 +145,7 @@ cdef class Step:
 
     cdef qnn_requantization keep_requantization(self, parameters) except *:
         return qnn_requantization(
+            parameters.result,
             <int32_t*>self.keep(parameters.bias, np.int32),
             <float*>self.keep(parameters.multiplier, np.float32),
             output_range(parameters.range),
@@ -194,6 +195,9 @@ cdef qnn_output_range output_range(limits) except *:
 cdef inline qnn_requantization from_channel(qnn_requantization all,
                                             ptrdiff_t channel) noexcept nogil:
     all.bias += channel
-    if all.multiplier:
-        all.multiplier += channel
+    all.multiplier += channel
     return all
+
+
+cdef inline ptrdiff_t result_bytes(const qnn_requantization* requantization) noexcept nogil:
+    return 1 if requantization.result == QNN_TO_BYTES else 4

@@ -4,6 +4,7 @@ import numpy as np
 
 from qnn.arrays import Array
 from qnn.ops.requantization import OutputRange, Requantization
+from qnn.runtime import native
 
 INT32_LIMIT = 2**31 - 2**12  # leaves room for the roundings to float32
 FLOAT32_SLOP = 512  # exceeds the spacing of float32 anywhere in int32
@@ -39,8 +40,8 @@ def within_int32(parameters: Requantization, largest_sums: Array) -> Requantizat
     sums span at most two outputs. A smaller bias and multiplier can step at the very same sum.
     """
     bias, multiplier, limits = parameters.bias, parameters.multiplier, parameters.range
-    if multiplier is None or limits is None:
-        return None
+    if parameters.result != native.TO_BYTES:
+        return parameters if (largest_sums + np.abs(bias)).max() <= INT32_LIMIT else None
     wide = ~_fits(bias, multiplier, largest_sums)
     if not wide.any():
         return parameters

@@ -126,7 +126,6 @@ class Depthwise:
             for plane, row, column, bounds in zip(planes, rows, columns, inside, strict=True)
         ]
 
-        assert parameters.multiplier is not None
         by_lane = (parameters.bias[self.lane_channels], parameters.multiplier[self.lane_channels])
         parameters, length = Requantization(*by_lane, parameters.range), outputs[2] * channels
         step = native.DepthwiseStep(

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 BYTES, WORDS, SMALL_BYTES = QNN_BYTES, QNN_WORDS, QNN_SMALL_BYTES
+TO_SUMS, TO_FLOATS, TO_BYTES = QNN_TO_SUMS, QNN_TO_FLOATS, QNN_TO_BYTES
 SPAN_BYTES, WINOGRAD_CHANNELS = QNN_SPAN_BYTES, QNN_WINOGRAD_CHANNELS
 
 
@@ -21,7 +22,7 @@ cdef object gemm_geometry(const qnn_gemm_kernel* tile):
     cdef bint spare_adders = tile.has_spare_adders != NULL and tile.has_spare_adders()
     return SimpleNamespace(
         rows=tile.rows, columns=tile.columns, lanes=tile.lanes, depth=tile.depth,
-        centre=tile.centre, pair_limit=tile.pair_limit, joins_groups=tile.joins_groups,
+        centre=tile.centre, joins_groups=tile.joins_groups,
         has_spare_adders=spare_adders,
         multiply_adds_per_cycle=tile.multiply_adds_per_cycle // (1 + spare_adders),
     )

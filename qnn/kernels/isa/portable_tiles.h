@@ -2,11 +2,27 @@
 
 enum { LANES = 8, DEPTHWISE_WIDTH = 16 };
 
+QNN_INLINE void store_results(uint8_t *output, const uint32_t *acc, ptrdiff_t count,
+                              qnn_requantization requantization) {
+  if (requantization.result == QNN_TO_SUMS) {
+    memcpy(output, acc, 4 * count);
+    return;
+  }
+  for (ptrdiff_t i = 0; i < count; i++) {
+    const float real = (float)(int32_t)acc[i] * requantization.multiplier[i];
+    if (requantization.result == QNN_TO_FLOATS) {
+      memcpy(output + 4 * i, &real, 4);
+    } else {
+      output[i] = round_to_byte(real, requantization.range);
+    }
+  }
+}
+
 static void gemm_words(const qnn_gemm_args *args) {
   const qnn_requantization *requantization = &args->requantization;
   for (ptrdiff_t row = 0; row < args->rows; row++) {
-    uint32_t acc[LANES] = {0};  // unsigned, since Winograd's sums wrap
-    if (requantization->bias) memcpy(acc, requantization->bias, sizeof acc);
+    uint32_t acc[LANES];  // unsigned, since Winograd's sums wrap
+    memcpy(acc, requantization->bias, sizeof acc);
     const int16_t *weights = (const int16_t *)args->weights;
     for (ptrdiff_t run = 0; run < args->run_count; run++) {
       const int16_t *input =
@@ -17,15 +33,7 @@ static void gemm_words(const qnn_gemm_args *args) {
         }
       }
     }
-    uint8_t *output = args->output + args->output_rows[row];
-    if (!requantization->multiplier) {
-      memcpy(output, acc, 4 * args->columns);
-      continue;
-    }
-    for (ptrdiff_t lane = 0; lane < args->columns; lane++) {
-      output[lane] = round_to_byte((float)(int32_t)acc[lane] * requantization->multiplier[lane],
-                                   requantization->range);
-    }
+    store_results(args->output + args->output_rows[row], acc, args->columns, *requantization);
   }
 }
 

@@ -11,13 +11,21 @@
 // A loop over an array of accumulators must unroll fully, or the array leaves the registers.
 #define QNN_UNROLL _Pragma("GCC unroll 36")
 
-// Tiles turn a sum into clamp(rint(float(sum + bias) * multiplier) + zero_point, low, high).
-// The caller has proved that sum + bias and the product fit int32. Both arrays hold whole vectors.
 typedef struct {
   uint8_t zero_point, low, high;
 } qnn_output_range;
 
+// What a tile makes of each sum. The caller has proved that sum + bias fits int32, and for bytes
+// the product too.
+typedef enum {
+  QNN_TO_SUMS,    // int32: sum + bias
+  QNN_TO_FLOATS,  // float32: float(sum + bias) * multiplier
+  QNN_TO_BYTES,   // clamp(rint(that float) + zero_point, low, high)
+} qnn_result;
+
+// The arrays have an element for each column, in whole vectors. A result reads only what it names.
 typedef struct {
+  qnn_result result;
   const int32_t *bias;
   const float *multiplier;
   qnn_output_range range;
@@ -41,7 +49,7 @@ typedef struct {
 // group is `depth` consecutive elements of a run, and columns are rounded up to whole vectors.
 //
 // Patches follow the panel: further [lane][depth] groups, each for one vector of columns, that
-// carry what a byte group cannot (see `pair_limit`). Vector v has those numbered from
+// carry what a byte group cannot. Vector v has those numbered from
 // patch_starts[v] up to patch_starts[v + 1]; patch p reads the input row at patch_offsets[p].
 //
 // A word tile with `has_spare_adders` takes `paired_bytes`, at most a third of its one run, and
@@ -63,7 +71,6 @@ typedef struct {
   // The weights that the next call will read; the kernel may prefetch them as it goes.
   const uint8_t *next_weights;
   ptrdiff_t next_bytes;
-  // Without a multiplier the output is the int32 sums; without a bias they start from zero.
   qnn_requantization requantization;
 } qnn_gemm_args;
 
@@ -72,8 +79,6 @@ typedef struct {
   int rows, columns;  // of the register tile; no panel is wider
   int lanes, depth;
   int centre;  // 0, or 128 where the tile multiplies signed inputs, `byte - 128`
-  // Where not 0, the weights of one sign in a pair may sum to at most this magnitude.
-  int pair_limit;
   // The tile adds the products of neighbouring groups in int16, so no weight may be -128 where
   // the one `depth` before it is. Patches are multiplied one at a time.
   bool joins_groups;

@@ -7,7 +7,11 @@ cdef extern from "kernels/isa/tiles.h" nogil:
     ctypedef struct qnn_output_range:
         uint8_t zero_point, low, high
 
+    ctypedef enum qnn_result:
+        QNN_TO_SUMS, QNN_TO_FLOATS, QNN_TO_BYTES
+
     ctypedef struct qnn_requantization:
+        qnn_result result
         const int32_t* bias
         const float* multiplier
         qnn_output_range range
@@ -37,7 +41,7 @@ cdef extern from "kernels/isa/tiles.h" nogil:
 
     ctypedef struct qnn_gemm_kernel:
         void (*run)(const qnn_gemm_args*) noexcept nogil
-        int rows, columns, lanes, depth, centre, pair_limit, multiply_adds_per_cycle
+        int rows, columns, lanes, depth, centre, multiply_adds_per_cycle
         bint joins_groups
         bint (*has_spare_adders)() noexcept nogil
         bint (*split)(uint8_t*, uint8_t*, const uint8_t*, ptrdiff_t) noexcept nogil

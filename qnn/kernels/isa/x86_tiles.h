@@ -31,26 +31,24 @@ QNN_INLINE void store_pixels(uint8_t *output, ptrdiff_t stride, ptrdiff_t pixels
 
 #include "../winograd/transforms.h"
 
-// Two dot products a cycle with VNNI. Without it one takes two or three instructions, on two
+// Two dot products a cycle with VNNI. Without it one takes two instructions, on two
 // ports of 64 bytes or three of 32.
 #define PORTS (VNNI || VECTOR_BYTES == 64 ? 2 : 3)
 #define GEMM_PANEL .columns = GEMM_VECTORS * LANES, .lanes = LANES, .has_spare_adders = SPARE_ADDERS
 #if VNNI
+#define BYTE_GEMM gemm_bytes
 #define BYTE_DEPTHWISE depthwise_bytes
 #define SMALL_GEMM NULL
 #else
 #include "../matrix/x86_small.h"
+#define BYTE_GEMM NULL
 #define BYTE_DEPTHWISE NULL
 #define SMALL_GEMM gemm_small, .split = split_inputs, .rows = SMALL_ROWS
 #endif
 
 #define TILES                                                                         \
-  .gemm[QNN_BYTES] = {gemm_bytes,                                                     \
-                      GEMM_PANEL,                                                     \
-                      .rows = GEMM_ROWS,                                              \
-                      .depth = 4,                                                     \
-                      .pair_limit = VNNI ? 0 : 128,                                   \
-                      .multiply_adds_per_cycle = PORTS * 4 * LANES / (VNNI ? 1 : 3)}, \
+  .gemm[QNN_BYTES] = {BYTE_GEMM, GEMM_PANEL, .rows = GEMM_ROWS, .depth = 4,           \
+                      .multiply_adds_per_cycle = PORTS * 4 * LANES},                  \
   .gemm[QNN_WORDS] = {WORD_GEMM, GEMM_PANEL, .rows = GEMM_ROWS, .depth = 2,           \
                       .multiply_adds_per_cycle = PORTS * 2 * LANES / (VNNI ? 1 : 2)}, \
   .gemm[QNN_SMALL_BYTES] = {SMALL_GEMM, GEMM_PANEL, .depth = 4,                       \

@@ -185,8 +185,8 @@ QNN_INLINE vec load(const void *p) {
 
 QNN_INLINE void store(void *p, vec v) { memcpy(p, &v, sizeof v); }
 
-// Add to each 32-bit lane the dot product of its four bytes or two words. This is assembly
-// because compilers given the intrinsics copy and spill the accumulators.
+// Add to each 32-bit lane the dot product of its two words, or with VNNI of its four bytes. This is
+// assembly because compilers given the intrinsics copy and spill the accumulators.
 QNN_INLINE vec dot(vec acc, vec x, vec w, const int element) {
 #if VNNI
   if (element == QNN_WORDS) {
@@ -195,18 +195,10 @@ QNN_INLINE vec dot(vec acc, vec x, vec w, const int element) {
     __asm__(VNNI_ENCODING "vpdpbusd %2, %1, %0" : "+" REGISTER(acc) : REGISTER(x), REGISTER(w));
   }
 #else
-  const vec ones = V(set1_epi16)(1);
   vec product;
-  if (element == QNN_WORDS) {
-    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-            : "+" REGISTER(acc), "=&" REGISTER(product)
-            : REGISTER(x), REGISTER(w));
-  } else {
-    // vpmaddubsw would saturate, but `pair_limit` keeps every pair within int16.
-    __asm__("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
-            : "+" REGISTER(acc), "=&" REGISTER(product)
-            : REGISTER(x), REGISTER(w), ONES_OPERAND(ones));
-  }
+  __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+          : "+" REGISTER(acc), "=&" REGISTER(product)
+          : REGISTER(x), REGISTER(w));
 #endif
   return acc;
 }

@@ -22,13 +22,18 @@ QNN_INLINE int32x4_t row_sums(const column_sums acc, const int row);
    : lane == first + 2 ? intrinsic(__VA_ARGS__, first + 2) \
                        : intrinsic(__VA_ARGS__, first + 3))
 
-QNN_INLINE void store_sums(const qnn_gemm_args *args, ptrdiff_t first, column_sums *acc,
+QNN_INLINE void store_wide(const qnn_gemm_args *args, ptrdiff_t first, column_sums *acc,
                            const int rows, const int vectors) {
+  const qnn_requantization requantization = args->requantization;
   QNN_UNROLL for (int r = 0; r < rows; r++) {
     uint8_t *const output = args->output + args->output_rows[first + r];
     QNN_UNROLL for (int v = 0; v < vectors; v++) {
       const ptrdiff_t columns = v + 1 < vectors ? LANES : args->columns - v * LANES;
-      store_first(output + v * VECTOR_BYTES, (uint8x16_t)row_sums(acc[v], r), 4 * columns);
+      int32x4_t wide = row_sums(acc[v], r);
+      if (requantization.result == QNN_TO_FLOATS) {
+        wide = (int32x4_t)(vcvtq_f32_s32(wide) * vld1q_f32(requantization.multiplier + v * LANES));
+      }
+      store_first(output + v * VECTOR_BYTES, (uint8x16_t)wide, 4 * columns);
     }
   }
 }
@@ -62,8 +67,7 @@ QNN_INLINE void store_bytes(const qnn_gemm_args *args, ptrdiff_t first, column_s
 
 QNN_INLINE void gemm_tile(const qnn_gemm_args *args, ptrdiff_t first, const int rows,
                           const int vectors) {
-  static const int32_t zeros[TILE_VECTORS * LANES];
-  const int32_t *const bias = args->requantization.bias ? args->requantization.bias : zeros;
+  const int32_t *const bias = args->requantization.bias;
   const uint8_t *input[TILE_ROWS];
   column_sums acc[TILE_VECTORS];
   QNN_UNROLL for (int r = 0; r < rows; r++)
@@ -99,10 +103,10 @@ QNN_INLINE void gemm_tile(const qnn_gemm_args *args, ptrdiff_t first, const int 
       }
     }
   }
-  if (args->requantization.multiplier) {
+  if (args->requantization.result == QNN_TO_BYTES) {
     store_bytes(args, first, acc, rows, vectors);
   } else {
-    store_sums(args, first, acc, rows, vectors);
+    store_wide(args, first, acc, rows, vectors);
   }
 }
 

@@ -92,7 +92,7 @@ cdef class ConvolutionStep(PanelStep):
     cdef void multiply(self, const Context* context, const Block* block, const Panel* panel,
                        bint is_last) noexcept nogil:
         cdef const ptrdiff_t* tables = <ptrdiff_t*>context.scratch
-        cdef ptrdiff_t kind, output_size = 1 if self.requantization.multiplier else 4
+        cdef ptrdiff_t kind, output_size = result_bytes(&self.requantization)
         cdef qnn_gemm_args arguments = self.arguments
         if self.input_size == 2:
             arguments.input = context.scratch + self.copy_start + 2 * panel.input_offset
@@ -120,11 +120,13 @@ cdef class ConvolutionStep(PanelStep):
 
     cdef void finish_block(self, const Context* context, const Block* block,
                            Span channels) noexcept nogil:
-        self.finish_pixels(context, block.at.offsets[0], block.rows, self.channels, channels)
+        cdef ptrdiff_t size = result_bytes(&self.requantization)
+        self.finish_pixels(context, block.at.offsets[0], block.rows, size * self.channels,
+                           Span(size * channels.begin, size * channels.end))
 
 
 cdef class RescaleStep(LoopStep):
-    """Finish int32 sums where a tile cannot: in int64, or into float32 if there is no range.
+    """Finish sums that, with their bias, are too large for a tile's int32.
 
     The nest is over (pixels, channels). The input holds `parts` partial sums of each.
     """
@@ -138,9 +140,8 @@ cdef class RescaleStep(LoopStep):
     def __init__(self, isa, requantization, parts, part_stride):
         self.bias = <int64_t*>self.keep(requantization.bias, np.int64)
         self.multiplier = <float*>self.keep(requantization.multiplier, np.float32)
-        self.to_float = requantization.range is None
-        if not self.to_float:
-            self.range = output_range(requantization.range)
+        self.to_float = requantization.result == TO_FLOATS
+        self.range = output_range(requantization.range)
         self.parts = parts
         self.set(&self.part_stride, part_stride)
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from qnn.arrays import Array, Shape, ceil_div, round_up
 from qnn.kernels.convolution.geometry import Geometry
-from qnn.kernels.matrix.packing import pack_for_small_inputs, pack_matrix, with_spare_lanes
+from qnn.kernels.convolution.weights import Weights
+from qnn.kernels.matrix.packing import Source, pack_fastest, pack_matrix, with_spare_lanes
 from qnn.ops.arguments import Pairs
 from qnn.ops.requantization import Requantization
 from qnn.runtime import native
@@ -30,16 +31,19 @@ TILE_NAMES = {native.BYTES: "i8", native.WORDS: "i16", native.SMALL_BYTES: "smal
 MASK_BITS = 32  # of zero_runs in isa/tiles.h
 
 
-def _merge_groups(weights: Array, lanes: int) -> Array:
-    """Join groups too narrow for a vector into block-diagonal ones."""
-    groups, columns, taps, inputs = weights.shape
+def _merged_groups(weights: Weights, groups: int, lanes: int) -> Source:
+    """Join groups too narrow for a vector into block-diagonal ones. Each tap is a run."""
+    columns, (_, taps, inputs) = len(weights) // groups, weights.shape
     joined = max(n for n in range(1, max(lanes // columns, 1) + 1) if groups % n == 0)
-    if joined == 1:
-        return weights
-    merged = np.zeros((groups // joined, joined, columns, taps, joined, inputs), np.int16)
-    for member in range(joined):
-        merged[:, member, :, :, member] = weights[member::joined]
-    return merged.reshape(groups // joined, joined * columns, taps, joined * inputs)
+
+    def read(first: int, last: int) -> Array:
+        piece, channels = weights.read(first, last), np.arange(first, last)
+        merged = np.zeros((len(piece), taps, joined, inputs), piece.dtype)
+        merged[channels - first, :, channels // columns % joined] = piece
+        return merged
+
+    shape = (groups // joined, joined * columns, taps, joined * inputs)
+    return Source(shape, read if joined > 1 else weights.read)
 
 
 def _is_channel_slice(x: View, unit: int) -> bool:
@@ -89,33 +93,32 @@ def _block_span(shape: Shape, strides: Shape, rows: int) -> int:
     return span
 
 
-def suits_small_inputs(isa: native.InstructionSet, weights: Array, groups: int) -> bool:
-    """Whether the tile for small inputs should take centred weights of shape (out, taps, in)."""
+def suits_small_inputs(isa: native.InstructionSet, weights: Weights, groups: int) -> bool:
     if isa.gemm[native.SMALL_BYTES] is None or weights.shape[2] % native.SPAN_BYTES:
         return False
-    if len(weights) < groups * FEWEST_SPLIT_COLUMNS:
-        return False
-    return weights.dtype == np.int8 or bool(weights.min() >= -128 and weights.max() <= 127)
+    return len(weights) >= groups * FEWEST_SPLIT_COLUMNS and weights.fit_bytes
 
 
 class Direct:
     def __init__(
-        self, isa: native.InstructionSet, weights: Array, geometry: Geometry, small_inputs: bool
+        self, isa: native.InstructionSet, weights: Weights, geometry: Geometry, small_inputs: bool
     ) -> None:
-        """Pack centred weights of shape (out, taps, in / groups)."""
-        self.isa, self.geometry = isa, geometry
-        self.taps_per_output = weights[0].size
-        grouped = weights.reshape(geometry.groups, -1, *weights.shape[1:])
-        grouped = _merge_groups(grouped, isa.gemm[1].lanes)
+        self.isa, self.geometry, self.sums = isa, geometry, weights.sums
+        self.taps_per_output = math.prod(weights.shape[1:])
+        source = _merged_groups(weights, geometry.groups, isa.gemm[1].lanes)
+        groups, columns, taps, length = source.shape
         # Without groups or dilation, the pixels under a kernel row are one run of bytes.
         self.run_grid = geometry.kernel
-        if len(grouped) == 1 and geometry.dilation[-1:] == (1,):
-            self.run_grid = (*geometry.kernel[:-1], 1)
-            grouped = grouped.reshape(*grouped.shape[:2], math.prod(self.run_grid), -1)
-        self.matrix = (pack_for_small_inputs if small_inputs else pack_matrix)(isa, grouped)
+        if groups == 1 and geometry.dilation[-1:] == (1,):
+            self.run_grid, length = (*geometry.kernel[:-1], 1), length * geometry.kernel[-1]
+            source = source._replace(shape=(1, columns, taps // geometry.kernel[-1], length))
+        if small_inputs and (tile := isa.gemm[native.SMALL_BYTES]):
+            self.matrix = pack_matrix(source, native.SMALL_BYTES, tile)
+        else:
+            self.matrix = pack_fastest(isa, source, weights.low, weights.high)
         self.centre = self.matrix.tile.centre
-        self.last_group_start = (len(grouped) - 1) * grouped.shape[3]
-        self.slack = self.matrix.run_length - grouped.shape[3]
+        self.last_group_start = (groups - 1) * length
+        self.slack = self.matrix.run_length - length
 
     def cycles(self, result: View) -> float:
         compute = math.prod(result.shape[:-1]) * self.matrix.cycles_per_row

@@ -1,21 +1,37 @@
 # The passes over weights that are too slow in NumPy. All arrays but `values` are contiguous.
 
-def centre_weights(cnp.ndarray values, cnp.ndarray zero_points):
-    """Return (out, taps, in) 8-bit `values` of any strides, less int16 zero points, as int16."""
+CENTRED_TOGETHER = 64  # outputs; a transposed weight has so many in a cache line
+
+
+def centre_weights(InstructionSet isa, cnp.ndarray values, cnp.ndarray zero_points):
+    """Return (out, taps, in) 8-bit `values` of any strides, less int16 zero points.
+
+    The result is contiguous. It is int8 if there was nothing to subtract, and else int16.
+    """
     cdef ptrdiff_t outputs = values.shape[0], taps = values.shape[1], inputs = values.shape[2]
-    cdef cnp.ndarray centred = np.empty((outputs, taps, inputs), np.int16)
-    cdef int16_t* target = <int16_t*>cnp.PyArray_DATA(centred)
-    cdef const uint8_t* source
+    cdef ptrdiff_t channel, tap, index, length = taps * inputs
     cdef uint8_t flip = 128 if values.dtype == np.int8 else 0
-    cdef ptrdiff_t channel, tap, index, stride = values.strides[2]
+    cdef cnp.ndarray gathered, centred
+    cdef const uint8_t* source
+    cdef int16_t* target
     cdef int16_t centre
+    if values.strides[0] == 1 and outputs > 1:
+        gathered = np.empty((outputs, taps, inputs), values.dtype)
+        for tap in range(taps):
+            isa.table.transpose(<uint8_t*>cnp.PyArray_GETPTR3(gathered, 0, tap, 0), length,
+                                <uint8_t*>cnp.PyArray_GETPTR3(values, 0, tap, 0),
+                                values.strides[2], inputs, outputs)
+    else:
+        gathered = np.ascontiguousarray(values)
+    if flip and not zero_points.any():
+        return gathered
+    centred = np.empty((outputs, taps, inputs), np.int16)
+    source, target = <uint8_t*>cnp.PyArray_DATA(gathered), <int16_t*>cnp.PyArray_DATA(centred)
     for channel in range(outputs):
         centre = (<int16_t*>cnp.PyArray_DATA(zero_points))[channel] + flip
-        for tap in range(taps):
-            source = <uint8_t*>cnp.PyArray_GETPTR3(values, channel, tap, 0)
-            for index in range(inputs):
-                target[index] = (source[index * stride] ^ flip) - centre
-            target += inputs
+        for index in range(length):
+            target[index] = (source[index] ^ flip) - centre
+        source, target = source + length, target + length
     return centred
 
 
@@ -24,9 +40,9 @@ ctypedef fused weight_t:
     int16_t
 
 
-cdef void add_up(const weight_t* weights, ptrdiff_t count, int64_t* total,
-                 int64_t* magnitude) noexcept nogil:
-    cdef int16_t weight, partial_total, partial_magnitude
+cdef void measure(const weight_t* weights, ptrdiff_t count, int64_t* found,
+                  ptrdiff_t pitch) noexcept nogil:
+    cdef int16_t weight, partial_total, partial_magnitude, low = 0, high = 0
     cdef ptrdiff_t index
     while count > 0:
         partial_total = partial_magnitude = 0
@@ -34,60 +50,50 @@ cdef void add_up(const weight_t* weights, ptrdiff_t count, int64_t* total,
             weight = weights[index]
             partial_total += weight
             partial_magnitude += max(weight, <int16_t>-weight)
-        total[0] += partial_total
-        magnitude[0] += partial_magnitude
+            low, high = min(low, weight), max(high, weight)
+        found[0] += partial_total
+        found[pitch] += partial_magnitude
         weights, count = weights + 128, count - 128
+    found[2 * pitch], found[3 * pitch] = low, high
 
 
-def weight_sums(cnp.ndarray matrix):
-    """Return the sum and the sum of magnitudes of each row of an int8 or int16 matrix."""
-    cdef ptrdiff_t rows = matrix.shape[0], length = matrix.shape[1], row
-    cdef cnp.ndarray sums = np.zeros((2, rows), np.int64)
-    cdef int64_t* totals = <int64_t*>cnp.PyArray_DATA(sums)
-    cdef void* weights
+def measure_weights(cnp.ndarray centred):
+    """Return each output's sum, its sum of magnitudes, and its lowest and highest weight or 0."""
+    cdef ptrdiff_t rows = centred.shape[0], length = centred.shape[1] * centred.shape[2], row
+    cdef cnp.ndarray result = np.zeros((4, rows), np.int64)
+    cdef int64_t* found = <int64_t*>cnp.PyArray_DATA(result)
     for row in range(rows):
-        weights = cnp.PyArray_GETPTR2(matrix, row, 0)
-        if cnp.PyArray_ITEMSIZE(matrix) == 1:
-            add_up(<int8_t*>weights, length, totals + row, totals + rows + row)
+        if cnp.PyArray_ITEMSIZE(centred) == 1:
+            measure(<int8_t*>cnp.PyArray_GETPTR1(centred, row), length, found + row, rows)
         else:
-            add_up(<int16_t*>weights, length, totals + row, totals + rows + row)
-    return sums
+            measure(<int16_t*>cnp.PyArray_GETPTR1(centred, row), length, found + row, rows)
+    return result
+
+
+cdef inline void gather_groups(uint8_t* target, const uint8_t* source, ptrdiff_t count,
+                               ptrdiff_t pitch, ptrdiff_t size) noexcept nogil:
+    """Take a cache line of one row at a time: rows often lie in the same set of the cache."""
+    cdef ptrdiff_t start = 0, groups, group, row
+    while start < pitch:
+        groups = min(max(CACHE_LINE // size, 1), (pitch - start) // size)
+        for row in range(count):
+            for group in range(groups):
+                memcpy(target + start * count + (group * count + row) * size,
+                       source + start + row * pitch + group * size, size)
+        start += groups * size
 
 
 def interleave(cnp.ndarray rows, ptrdiff_t group_bytes, cnp.ndarray panel):
     """Write the first group of each row, then the second of each, and so on."""
     cdef const uint8_t* source = <uint8_t*>cnp.PyArray_DATA(rows)
     cdef uint8_t* target = <uint8_t*>cnp.PyArray_DATA(panel)
-    cdef ptrdiff_t count = rows.shape[0], pitch = cnp.PyArray_NBYTES(rows) // count, group, row
-    for group in range(pitch // group_bytes):
-        for row in range(count):
-            if group_bytes == 4:  # the usual size, as a constant, saves a call
-                memcpy(target, source + row * pitch, 4)
-            else:
-                memcpy(target, source + row * pitch, group_bytes)
-            target += group_bytes
-        source += group_bytes
-
-
-def peel_bytes(cnp.ndarray rest, int pair_limit):
-    """Return as much of an int16 array as a byte tile can take, and leave the rest in place.
-
-    Neighbours in memory form the pairs that `pair_limit` speaks of.
-    """
-    cdef cnp.ndarray peeled = np.empty_like(rest, np.int8)
-    cdef int16_t* source = <int16_t*>cnp.PyArray_DATA(rest)
-    cdef int8_t* target = <int8_t*>cnp.PyArray_DATA(peeled)
-    cdef int16_t first, second, limit = pair_limit or 256
-    cdef ptrdiff_t index
-    for index in range(cnp.PyArray_SIZE(rest) // 2):
-        first = min(max(source[2 * index], <int16_t>-128), <int16_t>127)
-        second = min(max(source[2 * index + 1], <int16_t>-128), <int16_t>127)
-        # Weights of opposite signs cannot exceed the limit together.
-        second = min(max(second, <int16_t>(-limit - first)), <int16_t>(limit - first))
-        target[2 * index], target[2 * index + 1] = first, second
-        source[2 * index] -= first
-        source[2 * index + 1] -= second
-    return peeled
+    cdef ptrdiff_t count = rows.shape[0], pitch = cnp.PyArray_NBYTES(rows) // count
+    if group_bytes == 4:  # the usual sizes, as constants, save a call for each group
+        gather_groups(target, source, count, pitch, 4)
+    elif group_bytes == 8:
+        gather_groups(target, source, count, pitch, 8)
+    else:
+        gather_groups(target, source, count, pitch, group_bytes)
 
 
 cdef inline void transform_weights(int16_t* g, int step) noexcept nogil:

@@ -1,15 +1,15 @@
 """Weights in the panel layout of the matrix tile, which isa/tiles.h describes."""
 
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from qnn.arrays import Array, round_up
+from qnn.arrays import Array, Shape, ceil_div, round_up
+from qnn.kernels.convolution.weights import PIECE
 from qnn.ops.requantization import Requantization
 from qnn.runtime import native
 from qnn.runtime.memory import aligned_memory
-
-NO_PATCHES = np.empty(0, np.int8)
 
 
 def pad_axis(array: Array, axis: int, unit: int) -> Array:
@@ -29,8 +29,8 @@ def with_spare_lanes(parameters: Requantization, spare: int) -> Requantization:
     def extended(array: Array) -> Array:
         return np.concatenate([array, np.zeros(spare, array.dtype)])
 
-    multiplier = None if parameters.multiplier is None else extended(parameters.multiplier)
-    return Requantization(extended(parameters.bias), multiplier, parameters.range)
+    bias, multiplier = extended(parameters.bias), extended(parameters.multiplier)
+    return parameters._replace(bias=bias, multiplier=multiplier)
 
 
 def panel_starts(columns: int, tile: "native.GemmTile") -> list[tuple[int, int]]:
@@ -61,86 +61,118 @@ class PackedMatrix(NamedTuple):
         return self.data.size // self.itemsize / self.tile.multiply_adds_per_cycle
 
 
-def _peel_patches(rest: Array, tile: "native.GemmTile") -> tuple[Array, Array, Array]:
-    """Return the vector, the group and the weights of the patches that add up to `rest`."""
+class Source(NamedTuple):
+    """Weights to pack, of `shape` (group of channels, column, run, element)."""
+
+    shape: Shape
+    read: Callable[[int, int], Array]
+    """Returns the channels of a range, counted through all groups, as (channel, run, element)."""
+
+
+class _Patches(NamedTuple):
+    vectors: Array
+    groups: Array
+    weights: Array
+
+
+def _pieces(source: Source, tile: "native.GemmTile") -> Iterator[tuple[int, int, int, Array]]:
+    """Yield whole groups, or whole panels of one group, padded to whole vectors and tile groups.
+
+    Each is its first group, first column, number of columns, and (group, column, element).
+    """
+    groups, columns, runs, length = source.shape
+    channels = round_up(max(PIECE // (runs * length), native.CENTRED_TOGETHER), tile.columns)
+    together = max(channels // columns, 1)
+    for group in range(0, groups, together):
+        for first in range(0, columns, channels):
+            count, start = min(channels, columns - first), group * columns + first
+            piece = source.read(start, start + min(together, groups - group) * count)
+            piece = piece.reshape(-1, count, runs, length)
+            piece = pad_axis(pad_axis(piece, 3, tile.depth), 1, tile.lanes)
+            yield group, first, count, piece.reshape(*piece.shape[:2], -1)
+
+
+def _peel_bytes(rest: Array) -> Array:
+    """Return as much of an int16 array as int8 holds, and leave the rest in place."""
+    peeled: Array = rest.clip(-128, 127).astype(np.int8)
+    rest -= peeled
+    return peeled
+
+
+def _as_bytes(rows: Array, tile: "native.GemmTile") -> tuple[Array, _Patches]:
+    """Return the int8 rows that a byte tile can take, and the patches that make up the rest."""
+    rest = rows.astype(np.int16)
+    rows = _peel_bytes(rest)
+    if tile.joins_groups:
+        lowest = rows == -128
+        second = lowest[..., tile.depth :] & lowest[..., : -tile.depth]
+        rows[..., tile.depth :] += second
+        rest[..., tile.depth :] -= second
     blocks = rest.reshape(-1, tile.lanes, rest.shape[-1] // tile.depth, tile.depth)
     words = blocks.view(f"u{2 * min(tile.depth, 4)}")  # fewer elements to search
     vector, group = np.nonzero(np.bitwise_or.reduce(words, axis=1).any(axis=-1))
     rest = np.ascontiguousarray(blocks[vector, :, group])
     layers = [(vector[:0], group[:0], rest[:0].astype(np.int8))]
     while len(rest):
-        layers.append((vector, group, native.peel_bytes(rest, tile.pair_limit)))
+        layers.append((vector, group, _peel_bytes(rest)))
         left = rest.any(axis=(1, 2))
         vector, group, rest = vector[left], group[left], rest[left]
     vector, group, weights = (np.concatenate(each) for each in zip(*layers, strict=True))
     order = np.argsort(vector, kind="stable")
-    return vector[order], group[order], weights[order]
+    return rows, _Patches(vector[order], group[order], weights[order])
 
 
-def _rows(weights: Array, tile: "native.GemmTile") -> tuple[Array, int]:
-    """Return (group of channels, column, element) in whole vectors, and the length of a run."""
-    padded = pad_axis(pad_axis(weights, 3, tile.depth), 1, tile.lanes)
-    return np.ascontiguousarray(padded).reshape(*padded.shape[:2], -1), padded.shape[3]
+def padded_size(shape: Shape, tile: "native.GemmTile") -> int:
+    """Return the weights in the panels of a source of this shape, without patches."""
+    groups, columns, runs, length = shape
+    return groups * round_up(columns, tile.lanes) * runs * round_up(length, tile.depth)
 
 
-def _lay_out(
-    rows: Array, shape: tuple[int, ...], tile: "native.GemmTile", vectors: Array, patches: Array
-) -> tuple[Array, Array, Array]:
-    """Return the panels' bytes, their table, and the number of each vector's first patch."""
-    starts = np.searchsorted(vectors, np.arange(len(rows) * rows.shape[1] // tile.lanes + 1))
-    data, table, start = aligned_memory(rows.nbytes + patches.nbytes), [], 0
-    for group in range(len(rows)):
-        for first, count in panel_starts(shape[1], tile):
-            block = rows[group, first : first + round_up(count, tile.lanes)]
-            vector = (group * rows.shape[1] + first) // tile.lanes
-            own = patches[starts[vector] : starts[vector + len(block) // tile.lanes]]
-            middle, end = start + block.nbytes, start + block.nbytes + own.nbytes
-            native.interleave(block, tile.depth * block.itemsize, data[start:middle])
-            data[middle:end] = own.reshape(-1).view(np.uint8)
-            channel = group * shape[1] + first
-            table.append((start, end - start, group * shape[3], channel, count, vector))
-            start = end
-    return data, np.array(table, np.intp), starts
+def count_patches(source: Source, tile: "native.GemmTile") -> int:
+    return sum(len(_as_bytes(rows, tile)[1].groups) for *_, rows in _pieces(source, tile))
 
 
-def _as_bytes(rows: Array, tile: "native.GemmTile") -> tuple[Array, Array, Array, Array]:
-    """Return the int8 rows that a byte tile can take, and the patches that make up the rest."""
-    if rows.dtype == np.int8 and not (tile.pair_limit or tile.joins_groups):
-        return rows, NO_PATCHES, NO_PATCHES, NO_PATCHES
-    rest = rows.astype(np.int16)
-    rows = native.peel_bytes(rest, tile.pair_limit)
-    if tile.joins_groups:
-        lowest = rows == -128
-        second = lowest[..., tile.depth :] & lowest[..., : -tile.depth]
-        rows[..., tile.depth :] += second
-        rest[..., tile.depth :] -= second
-    return rows, *_peel_patches(rest, tile)
+def pack_matrix(
+    source: Source, element: int, tile: "native.GemmTile", patch_count: int = 0
+) -> PackedMatrix:
+    """Without patches, the weights must fit the tile's element."""
+    dtype = np.dtype(np.int16 if element == native.WORDS else np.int8)
+    size = padded_size(source.shape, tile) + patch_count * tile.lanes * tile.depth
+    data, table, start, vector = aligned_memory(size * dtype.itemsize), [], 0, 0
+    patch_starts = np.zeros(source.shape[0] * ceil_div(source.shape[1], tile.lanes) + 1, np.intp)
+    patch_groups = np.empty(patch_count, np.int32)
+    for first_group, first_column, columns, rows in _pieces(source, tile):
+        if patch_count:
+            rows, patches = _as_bytes(rows, tile)
+            vectors, done = len(rows) * rows.shape[1] // tile.lanes, patch_starts[vector]
+            starts = np.searchsorted(patches.vectors, np.arange(vectors + 1))
+            patch_starts[vector : vector + vectors + 1] = done + starts
+            patch_groups[done : done + starts[-1]] = patches.groups
+        for group, own in enumerate(np.ascontiguousarray(rows, dtype), first_group):
+            for first, count in panel_starts(columns, tile):
+                block = own[first : first + round_up(count, tile.lanes)]
+                end, next_vector = start + block.nbytes, vector + len(block) // tile.lanes
+                native.interleave(block, tile.depth * dtype.itemsize, data[start:end])
+                if patch_count:
+                    tail = patches.weights[slice(*patch_starts[[vector, next_vector]] - done)]
+                    data[end : end + tail.size] = tail.reshape(-1).view(np.uint8)
+                    end += tail.size
+                channel = group * source.shape[1] + first_column + first
+                table.append((start, end - start, group * source.shape[3], channel, count, vector))
+                start, vector = end, next_vector
+    patch_tables = (patch_starts, patch_groups) if patch_count else ()
+    run_length = round_up(source.shape[3], tile.depth)
+    return PackedMatrix(element, tile, data, np.array(table, np.intp), run_length, *patch_tables)
 
 
-def pack_for_small_inputs(isa: native.InstructionSet, weights: Array) -> PackedMatrix:
-    """Pack weights that fit int8, shaped as for `pack_matrix`, whose runs are whole spans."""
-    tile = isa.gemm[native.SMALL_BYTES]
-    assert tile is not None
-    rows, run_length = _rows(weights.astype(np.int8, copy=False), tile)
-    data, panels, _ = _lay_out(rows, weights.shape, tile, NO_PATCHES, NO_PATCHES)
-    return PackedMatrix(native.SMALL_BYTES, tile, data, panels, run_length)
-
-
-def pack_matrix(isa: native.InstructionSet, weights: Array) -> PackedMatrix:
-    """Pack int8 or int16 weights of shape (group of channels, column, run, element).
-
-    Bytes are chosen unless their patches would make them slower than words.
-    """
-    byte_tile, word_tile, _ = isa.gemm
+def pack_fastest(isa: native.InstructionSet, source: Source, low: int, high: int) -> PackedMatrix:
+    """Pack weights from `low` to `high` as bytes, unless patches make those slower than words."""
+    byte_tile, word_tile = isa.gemm[:2]
     if byte_tile is not None:
-        rows, run_length = _rows(weights, byte_tile)
-        rows, vector, group, patches = _as_bytes(rows, byte_tile)
-        byte_cycles = (rows.size + patches.size) / byte_tile.multiply_adds_per_cycle
-        word_count = rows.size // run_length * round_up(weights.shape[3], word_tile.depth)
-        if byte_cycles <= word_count / word_tile.multiply_adds_per_cycle:
-            data, panels, starts = _lay_out(rows, weights.shape, byte_tile, vector, patches)
-            patch_tables = (starts, group) if len(group) else ()
-            return PackedMatrix(native.BYTES, byte_tile, data, panels, run_length, *patch_tables)
-    rows, run_length = _rows(weights.astype(np.int16, copy=False), word_tile)
-    data, panels, _ = _lay_out(rows, weights.shape, word_tile, NO_PATCHES, NO_PATCHES)
-    return PackedMatrix(native.WORDS, word_tile, data, panels, run_length)
+        plain = low >= -128 + byte_tile.joins_groups and high <= 127
+        patches = 0 if plain else count_patches(source, byte_tile)
+        size = padded_size(source.shape, byte_tile) + patches * byte_tile.lanes * byte_tile.depth
+        word_cycles = padded_size(source.shape, word_tile) / word_tile.multiply_adds_per_cycle
+        if size / byte_tile.multiply_adds_per_cycle <= word_cycles:
+            return pack_matrix(source, native.BYTES, byte_tile, patches)
+    return pack_matrix(source, native.WORDS, word_tile)

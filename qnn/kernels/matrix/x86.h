@@ -27,7 +27,13 @@ QNN_INLINE void gemm_store(const qnn_gemm_args *args, ptrdiff_t first, vec acc[]
   uint8_t *const output = args->output;
   const ptrdiff_t *const offsets = args->output_rows + first, columns = args->columns;
   const float *const multipliers = args->requantization.multiplier;
-  if (!multipliers) {
+  if (args->requantization.result != QNN_TO_BYTES) {
+    QNN_UNROLL for (int v = 0; v < vectors; v++) {
+      if (args->requantization.result == QNN_TO_SUMS) break;
+      const floats multiplier = V(loadu_ps)(multipliers + v * LANES);
+      QNN_UNROLL for (int r = 0; r < rows; r++)
+        acc[r][v] = (vec)(V(cvtepi32_ps)(acc[r][v]) * multiplier);
+    }
     store_sums(args, first, acc, rows, vectors);
     return;
   }
@@ -81,7 +87,7 @@ QNN_INLINE void gemm_tile(const qnn_gemm_args *args, ptrdiff_t first, prefetcher
   QNN_UNROLL for (int r = 0; r < rows; r++)
     input[r] = args->input + args->input_rows[first + r];
   QNN_UNROLL for (int v = 0; v < vectors; v++) {
-    const vec start = bias ? load(bias + v * LANES) : ZERO;
+    const vec start = load(bias + v * LANES);
     QNN_UNROLL for (int r = 0; r < rows; r++)
       acc[r][v] = start;
   }
@@ -160,5 +166,7 @@ QNN_INLINE void gemm_panel(const qnn_gemm_args *shared, const int vectors, const
     by_width[(args->columns - 1) / LANES](args);                                            \
   }
 
+#if VNNI
 GEMM(gemm_bytes, gemm_panel, QNN_BYTES)
+#endif
 GEMM(gemm_words, gemm_panel, QNN_WORDS)

@@ -1,5 +1,8 @@
 # Winograd F(4x4, 3x3): transform a block of tiles, multiply at each of 36 points, transform back.
 
+cdef int32_t NO_BIAS[64]  # for the widest panel
+
+
 cdef class WinogradStep(PanelStep):
     """The nest is over (image, tile row, tile column); padding is read from a pixel of its own.
 
@@ -83,6 +86,7 @@ cdef class WinogradStep(PanelStep):
         arguments.run_offsets, arguments.run_count, arguments.run_bytes = &start, 1, 2 * self.depth
         arguments.next_weights, arguments.next_bytes = self.weights + panel.start, panel.size // 36
         arguments.paired_bytes = self.paired_bytes
+        arguments.requantization.result, arguments.requantization.bias = QNN_TO_SUMS, NO_BIAS
         for point in range(36):
             if self.paired_bytes:
                 arguments.requantization.bias = (

@@ -6,6 +6,7 @@ import numpy as np
 
 from qnn.arrays import Array, ceil_div, round_up
 from qnn.kernels.convolution.geometry import Geometry
+from qnn.kernels.convolution.weights import Weights
 from qnn.kernels.matrix.packing import PackedMatrix, pad_axis, panel_starts, with_spare_lanes
 from qnn.ops.arguments import Pairs
 from qnn.ops.requantization import Requantization
@@ -67,17 +68,17 @@ def estimate(isa: native.InstructionSet, inputs: int, result: View) -> tuple[flo
     return longer + shorter / 3 + input_cycles + output_cycles, reading, input_cycles
 
 
-def pack(isa: native.InstructionSet, weights: Array) -> "Winograd | None":
-    """Transform weights of shape (out, 9, in), or return None if they break a bound."""
-    _, magnitudes = native.weight_sums(weights.reshape(len(weights), -1))
-    largest = WEIGHT_GAIN * max(int(weights.max()), -int(weights.min()))
-    if CENTRE * magnitudes.max() >= SUM_LIMIT or largest > INT16_LIMIT:
+def pack(isa: native.InstructionSet, weights: Weights) -> "Winograd | None":
+    """Transform the weights, or return None if they break a bound."""
+    largest = WEIGHT_GAIN * max(weights.high, -weights.low)
+    if CENTRE * weights.magnitudes.max() >= SUM_LIMIT or largest > INT16_LIMIT:
         return None
     tile, table, start = isa.gemm[1], [], 0
-    padded = pad_axis(pad_axis(weights, 2, tile.depth), 0, tile.lanes)
-    data, depth = aligned_memory(2 * POINTS * padded.size // 9), padded.shape[2]
+    depth = round_up(weights.shape[2], tile.depth)
+    data = aligned_memory(2 * POINTS * round_up(len(weights), tile.lanes) * depth)
     for first, count in panel_starts(len(weights), tile):
-        block = padded[first : first + round_up(count, tile.lanes)].astype(np.int16)
+        block = pad_axis(weights.read(first, first + count), 2, tile.depth)
+        block = pad_axis(block, 0, tile.lanes).astype(np.int16)
         taps, size = np.empty((9, block.size // 9), np.int16), block.nbytes // 9 * POINTS
         native.interleave(block, 2 * tile.depth, taps)
         native.winograd_weights(taps, data[start : start + size])

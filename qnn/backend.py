@@ -44,12 +44,12 @@ def _weight_values(weight: QTensor | Array, info: TensorInfo) -> Array:
     return values.astype(info.dtype, copy=False)
 
 
-def _graph_with_weights(model: onnx.ModelProto, weights: Weights) -> Graph:
+def _graph_with_weights(model: onnx.ModelProto, weights: Weights, seed: int | None) -> Graph:
     declared = _declarations(model.graph) if weights else {}
     if unknown := sorted(weights.keys() - declared.keys()):
         raise ValueError(f"weights names {unknown}, which are not inputs or initializers")
     values = {name: _weight_values(weight, declared[name]) for name, weight in weights.items()}
-    graph = graph_from_onnx(model, weights=values)
+    graph = graph_from_onnx(model, weights=values, seed=seed)
     dequantizers = []
     for name, weight in weights.items():
         if isinstance(weight, QTensor) and declared[name].dtype.kind == "f":
@@ -111,6 +111,7 @@ class Backend(base.Backend):  # type: ignore[misc]
         weights: Weights | None = None,
         threads: int | None = None,
         strict: bool = False,
+        seed: int | None = None,
         **kwargs: Any,
     ) -> PreparedModel:
         """Make a model ready to run. `weights` fill inputs or replace initializers, by name.
@@ -122,7 +123,7 @@ class Backend(base.Backend):  # type: ignore[misc]
             raise TypeError(f"model is a {type(model).__name__}; pass an onnx.ModelProto")
         if not cls.supports_device(device):
             raise ValueError(f"device is {device!r}; qnn runs on 'CPU'")
-        graph = _graph_with_weights(model, weights or {})
+        graph = _graph_with_weights(model, weights or {}, seed)
         return PreparedModel(Model(graph, threads=threads, strict=strict))
 
     @classmethod

@@ -80,6 +80,7 @@ def make_parser() -> argparse.ArgumentParser:
         add = child.add_argument_group("reading the model").add_argument
         add("--init-net", type=Path, metavar="FILE", help="Caffe2's weights, if not beside the net")
         add("--signature", metavar="NAME", help="which of a TFLite file's (default: the first)")
+        add("--seed", type=int, metavar="N", help="for an ONNX file's random operators")
         state = "make a TFLite file's state inputs and outputs, or start each call afresh"
         add("--carry-state", action=argparse.BooleanOptionalAction, help=state)
         return child

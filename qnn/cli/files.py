@@ -15,7 +15,7 @@ from qnn.model import Model
 
 
 def load_model(options: argparse.Namespace) -> Model:
-    names = "carry_state", "init_net", "signature"
+    names = "carry_state", "init_net", "seed", "signature"
     return load(options.model, options.threads, **{name: getattr(options, name) for name in names})
 
 

@@ -151,3 +151,10 @@ def channels_first(rank: int = 4) -> tuple[int, ...]:
 
 def channels_last(rank: int = 4) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
+
+
+def unpack_bits(packed: Array, bits: int, dtype: DType) -> Array:
+    """Split each byte of the last axis into int8 or uint8 values, from its lowest bits up."""
+    raised = packed[..., None] << np.arange(8 - bits, -1, -bits).astype(np.uint8)
+    values = raised.view(dtype) >> (8 - bits)  # The shift back extends the sign.
+    return np.asarray(values.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits))

@@ -17,7 +17,7 @@ READERS = {
     ".pb": ("qnn.formats.caffe2_import", "read_caffe2"),
 }
 
-OPTIONS = {"init_net": ".pb", "signature": ".tflite"}
+OPTIONS = {"init_net": ".pb", "seed": ".onnx", "signature": ".tflite"}
 """The options of `load` that only one reader has."""
 
 
@@ -49,14 +49,18 @@ def load(
     carry_state: bool | None = None,
     signature: str | None = None,
     init_net: str | os.PathLike[str] | None = None,
+    seed: int | None = None,
 ) -> Model:
     """Load an .onnx, .tflite, .qnn or Caffe2 .pb file. With `strict`, refuse what needs NumPy.
 
     A streaming TFLite model needs `carry_state`: True makes its variables inputs and outputs, for
     `Model.stream`, and False starts each call afresh. `signature` picks one of a TFLite file's.
     `init_net` is the file with a Caffe2 net's weights, if that does not lie beside it.
+    With a `seed`, an ONNX file's random operators draw the same numbers on every call.
     """
-    graph = read_graph(path, carry_state=carry_state, signature=signature, init_net=init_net)
+    graph = read_graph(
+        path, carry_state=carry_state, signature=signature, init_net=init_net, seed=seed
+    )
     return Model(graph, threads, strict)
 
 

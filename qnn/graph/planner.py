@@ -17,7 +17,7 @@ from qnn.graph import batching
 from qnn.graph.ir import Graph
 from qnn.graph.lowering import lower
 from qnn.graph.lowering.context import Instruction, Unsupported
-from qnn.operations import MISFITS, SHAPE_READERS, evaluate
+from qnn.operations import MISFITS, RANDOM, SHAPE_READERS, evaluate
 from qnn.runtime import native
 from qnn.runtime.chunks import ChunkedProgram
 from qnn.runtime.fuse import Task
@@ -219,7 +219,7 @@ class _StageBuilder:
         if node.op in SHAPE_READERS:
             hollow = np.broadcast_to(np.uint8(0), self._view(node.inputs[0]).shape)
             (self.known[node.output],) = evaluate(node, [hollow])
-        elif any(self._value(name) is None for name in instruction.reads):
+        elif node.op in RANDOM or any(self._value(name) is None for name in instruction.reads):
             return False
         elif self.planner.constant(node.output) is None:
             self.planner.run_numpy(instruction, self.known)

@@ -14,7 +14,7 @@ from qnn.errors import ModelError
 from qnn.graph.ir import Graph, Node
 from qnn.graph.patterns import PASSES, Finder
 from qnn.graph.ranks import Ranks
-from qnn.operations import MISFITS, MOVEMENT, evaluate, is_true, unguarded
+from qnn.operations import MISFITS, MOVEMENT, RANDOM, evaluate, is_true, unguarded
 from qnn.operations.geometry import normal_axes, normal_axis, pad_pairs
 from qnn.operations.limits import outputs_limited_to
 
@@ -186,7 +186,7 @@ class _Rewriter:
         return results
 
     def _fold(self, node: Node) -> Rewrite:
-        if node.op == "DequantizeLinear" or not (inputs := self._values(node.inputs)):
+        if node.op in ("DequantizeLinear", *RANDOM) or not (inputs := self._values(node.inputs)):
             return None
         if (results := self._evaluate(node, inputs)) is None:
             return None
@@ -234,7 +234,9 @@ class _Rewriter:
         if not source or (arguments := self._values(node.inputs[1:])) is None:
             return None
         integers, attrs = self._constants[source.inputs[0]], dict(source.attrs)
-        if attrs.get("block_size") or not (moved := self._evaluate(node, [integers, *arguments])):
+        if attrs.get("block_size"):
+            return self._transpose_blocks(node, source) if node.op == "Transpose" else None
+        if not (moved := self._evaluate(node, [integers, *arguments])):
             return None
         if not self._per_tensor(source):
             axis = normal_axis(attrs.get("axis", 1), integers.ndim)
@@ -246,6 +248,16 @@ class _Rewriter:
             Node(source.op, (name, *source.inputs[1:]), (output,), attrs, source.name)
             for name, output in zip(names, node.outputs, strict=True)
         ]
+
+    def _transpose_blocks(self, node: Node, source: Node) -> Rewrite:
+        """Scales and zero points by block have the axes of their integers, and move with them."""
+        parts = [self._constants[name] for name in filter(None, source.inputs)]
+        order = _permutation(node, parts[0].ndim)
+        axis = order.index(normal_axis(source.attrs.get("axis", 1), len(order)))
+        moved = (part.transpose(order) if part.ndim == len(order) else part for part in parts)
+        steps, attrs = self._new_steps(), source.attrs | {"axis": axis}
+        steps.add(source.op, *moved, name=source.name, output=node.output, **attrs)
+        return steps.nodes
 
     def _merge_transposes(self, node: Node) -> Rewrite:
         source = self._producer(node.inputs[0], "Transpose")

@@ -15,7 +15,7 @@ import numpy as np
 
 from qnn.arrays import Array, DType
 from qnn.graph.ir import Graph, Node
-from qnn.operations import ELEMENTWISE, MISFITS, evaluate, geometry, normalization, pooling
+from qnn.operations import ELEMENTWISE, MISFITS, RANDOM, evaluate, geometry, normalization, pooling
 from qnn.operations.dtypes import DTYPES
 from qnn.operations.geometry import normal_axes, normal_axis
 
@@ -69,6 +69,7 @@ def quotient(whole: Size, part: Size) -> Size | None:
 _KEEP_SHAPE = {
     *normalization.OPERATIONS,
     *("Cast", "CastLike", "CumSum", "Identity", "RotaryEmbedding", "Trilu"),
+    *RANDOM,
     *("DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"),
     *("ScatterElements", "ScatterND"),
 }
@@ -198,7 +199,11 @@ class Sizes:
     def _infer_dtype(self, node: Node) -> None:
         if node.op == "DynamicQuantizeLinear":
             self._dtypes.update(dict.fromkeys(node.outputs[1:2], np.dtype(np.float32)))
-        if code := node.attrs.get("to") or node.attrs.get("output_dtype"):
+        if (
+            code := node.attrs.get("to")
+            or node.attrs.get("output_dtype")
+            or node.attrs.get("dtype")
+        ):
             self._dtypes[node.output] = DTYPES[code]
         elif node.op in _RESULT_TYPES:
             self._dtypes[node.output] = np.dtype(_RESULT_TYPES[node.op])

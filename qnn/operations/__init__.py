@@ -23,6 +23,7 @@ from qnn.operations import (
     normalization,
     pooling,
     quantization,
+    random,
     recurrent,
     reduction,
     resize,
@@ -80,6 +81,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **normalization.OPERATIONS,
     **pooling.OPERATIONS,
     **quantization.OPERATIONS,
+    **random.OPERATIONS,
     **recurrent.OPERATIONS,
     **reduction.OPERATIONS,
     **resize.OPERATIONS,
@@ -92,6 +94,9 @@ ELEMENTWISE = frozenset(elementwise.OPERATIONS)
 
 MOVEMENT = frozenset(movement.OPERATIONS)
 """Operations that only rearrange their first input, which need not be an array: see `movement`."""
+
+RANDOM = frozenset(random.OPERATIONS)
+"""Operations that must run on every call, even where their inputs are constants or sizes."""
 
 SHAPE_READERS = frozenset({"Shape", "Size"})
 """Operations that read their input's shape and none of its values."""

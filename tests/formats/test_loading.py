@@ -140,7 +140,7 @@ def test_docs_list_exactly_the_supported_caffe2_operators():
 
 def test_docs_list_exactly_the_supported_onnx_operators():
     listed = documented_operators("onnx.md")
-    assert listed == {op for domain in CONVERTERS.values() for op in domain}
+    assert listed == {op.removeprefix("com.microsoft.") for op in CONVERTERS}
 
 
 def documented_operators(page):

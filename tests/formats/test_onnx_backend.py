@@ -38,9 +38,9 @@ def is_claimed(case):
     return (
         "_expanded" not in case.name  # The same case, with the operator's definition inlined.
         and not (IS_BEFORE_REVISION and re.search(REVISED, case.name))
-        and "training" not in case.name
+        and not re.search("training|bernoulli", case.name)
         and not any(map(is_refused_attention, graph.node))
-        and all(node.op_type in CONVERTERS.get(node.domain, ()) for node in graph.node)
+        and all(not node.domain and node.op_type in CONVERTERS for node in graph.node)
         and all(value.type.tensor_type.elem_type in DTYPES for value in values)
     )
 

@@ -96,8 +96,8 @@ def test_a_tensor_must_hold_what_it_declares(dims, message):
 def test_one_error_lists_every_unsupported_operator():
     branch = helper.make_graph([make_node("Det", ["x"], ["d"], "inner")], "branch", [], [])
     nodes = [
-        make_node("Bernoulli", ["x"], ["a"], "first"),
-        make_node("Bernoulli", ["a"], ["b"]),
+        make_node("CumProd", ["x"], ["a"], "first"),
+        make_node("CumProd", ["a"], ["b"]),
         make_node("Relu", ["b"], ["c"], "custom", domain="vendor"),
         make_node("Linear", ["c", "c"], ["e"], "not standard"),
         make_node("If", ["e"], ["y"], then_branch=branch),
@@ -105,7 +105,7 @@ def test_one_error_lists_every_unsupported_operator():
     with pytest.raises(ModelError) as caught:
         graph_from_onnx(make_model(nodes, {"x": X}))
     assert str(caught.value).splitlines()[1:] == [
-        "  Bernoulli: 'first', 'b'",
+        "  CumProd: 'first', 'b'",
         "  Det: 'inner'",
         "  Linear: 'not standard'",
         "  vendor.Relu: 'custom'",
@@ -117,9 +117,10 @@ def test_one_error_lists_every_unsupported_operator():
     [
         (one_node("Cast", X, to=TensorProto.BFLOAT16), "Cast node 'node' has the type bfloat16"),
         (one_node("Add", X, np.complex64(1)), "'c0' has the type complex64"),
-        (one_node("Add", X, X, opset=6), "opset 6; qnn reads opset 7 and later"),
+        (one_node("Add", X, opset=6), "opset 6, and ONNX cannot convert it"),
+        (one_node("Add", X, X, opset=99), "Add is of ONNX opset 99, .* up to opset 29"),
         (one_node("Dropout", X, None, np.True_), "training mode"),
-        (one_node("QLinearConv", X), "QLinearConv node 'node' is malformed"),
+        (one_node("QLinearConv", X), "cannot import QLinearConv node 'node'"),
         (one_node("Relu", X, slope=1.0), "unknown attribute 'slope'"),
     ],
 )

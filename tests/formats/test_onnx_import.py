@@ -218,7 +218,7 @@ def test_tensors_stored_as_lists(dtype):
     model = make_model([], {})
     code = helper.np_dtype_to_tensor_dtype(value.dtype)
     model.graph.initializer.append(helper.make_tensor("y", code, [3], value))
-    np.testing.assert_array_equal(graph_from_onnx(model).constants["y"], value, strict=True)
+    np.testing.assert_array_equal(run_graph(graph_from_onnx(model), {})["y"], value, strict=True)
 
 
 def test_inputs_and_outputs_describe_their_quantization():

@@ -227,10 +227,25 @@ def heads_in_the_batch(x, padding):
     return joined(y.reshape(x.size(0), 2, x.size(1), 4))
 
 
+def given(x, padding):
+    q, k, v = (heads(x, seed) for seed in range(3))
+    return joined(
+        q("Attention", k, v, counts(padding)("Expand", q("Shape")("Gather", [0, 1, 2, 2])))
+    )
+
+
+def keras(x, padding):
+    q, k, v = (x("Einsum", floats(8, 2, 4, seed=n), equation="abc,cde->abde") for n in range(3))
+    weights = k("Einsum", q * 0.5, equation="aecd,abcd->acbe")("Softmax", axis=-1)
+    return weights("Einsum", v, equation="acbe,aecd->abcd").reshape(0, 0, 8)
+
+
 PADDED = {"x": ("n", "t", 8), "padding": ("n", "t")}
 
 
-@pytest.mark.parametrize("build", [bert, filled, scaled_dot_product, packed, heads_in_the_batch])
+@pytest.mark.parametrize(
+    "build", [bert, filled, scaled_dot_product, packed, heads_in_the_batch, given, keras]
+)
 def test_attention_reads_its_projections_and_a_mask_of_the_keys(build, tmp_path):
     graph, feeds = found(build, **PADDED), built(build, **PADDED)[1]
     assert graph.nodes[-1].op == "Attention"
@@ -283,3 +298,21 @@ def test_a_mask_for_each_sample_of_single_headed_attention():
 )
 def test_what_attention_cannot_express_stays(build):
     assert "Attention" not in ops(found(build, x=(1, 2, 5, 4)))
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes", "stays"),
+    [
+        ("abcd,cde->abe", [(2, 3, 4, 5), (4, 5, 6)], False),
+        ("...id, ...jd -> ...ji", [(2, 3, 4, 5), (2, 3, 6, 5)], False),
+        ("...ij->...ji", [(2, 3, 4)], False),
+        ("ab,cb->ac", [(2, 3), (4, 3)], False),
+        ("ab,cd->ac", [(2, 3), (4, 5)], True),
+        ("aab,bc->ac", [(2, 2, 3), (3, 4)], True),
+        ("ab->a", [(2, 3)], True),
+    ],
+)
+def test_an_einsum_becomes_a_product_where_it_is_one(equation, shapes, stays):
+    inputs = dict(zip("xy", shapes, strict=False))
+    graph = found(lambda x, *rest: x("Einsum", *rest, equation=equation), **inputs)
+    assert ("Einsum" in ops(graph)) == stays

@@ -3,11 +3,11 @@
 import numpy as np
 
 from qnn.errors import ModelError
-from qnn.formats.onnx_import.operators import Converter, Operator, swish
+from qnn.formats.onnx_import.operators import Converter, OnnxOp, swish
 from qnn.operations import ELEMENTWISE
 
 
-def _activate(node: Operator, x: str, activation: str, values: tuple[float, ...]) -> None:
+def _activate(node: OnnxOp, x: str, activation: str, values: tuple[float, ...]) -> None:
     if activation == "Clip":
         return node.finish("Clip", x, *map(np.float32, values))
     if activation not in ELEMENTWISE:
@@ -15,7 +15,7 @@ def _activate(node: Operator, x: str, activation: str, values: tuple[float, ...]
     return node.finish(activation, x, **dict(zip(("alpha", "beta"), values, strict=False)))
 
 
-def _fused_conv(node: Operator) -> None:
+def _fused_conv(node: OnnxOp) -> None:
     activation, values = node.attrs.pop("activation"), node.attrs.pop("activation_params", ())
     result = node.main_step("Conv", *node.inputs[:3], **node.attrs)
     if node.input(3):
@@ -23,14 +23,14 @@ def _fused_conv(node: Operator) -> None:
     _activate(node, result, activation, values)
 
 
-def _fused_gemm(node: Operator) -> None:
+def _fused_gemm(node: OnnxOp) -> None:
     activation = node.attrs.pop("activation")
     names = [name for name in ("activation_alpha", "activation_beta") if name in node.attrs]
     values = tuple(map(node.attrs.pop, names))
     _activate(node, node.main_step("Gemm", *node.inputs, **node.attrs), activation, values)
 
 
-def _fused_matmul(node: Operator) -> None:
+def _fused_matmul(node: OnnxOp) -> None:
     if node.attrs.get("transBatchA") or node.attrs.get("transBatchB"):
         raise ModelError(f"{node} transposes its batch axes; load the model as it was unoptimized")
     a, b = (
@@ -41,7 +41,7 @@ def _fused_matmul(node: Operator) -> None:
     node.finish("Mul", product, node.step("CastLike", alpha, product))
 
 
-def _gelu(node: Operator) -> None:
+def _gelu(node: OnnxOp) -> None:
     x = node.step("Add", *node.inputs) if node.input(1) else node.inputs[0]
     node.finish("Gelu", x, approximate="tanh" if node.op == "FastGelu" else "none")
 

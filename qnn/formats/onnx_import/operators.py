@@ -11,17 +11,18 @@ import numpy as np
 
 from qnn.arrays import Array
 from qnn.errors import ModelError
-from qnn.formats.onnx_import.tensors import dtype_of
-from qnn.graph.ir import Graph, Node, Operand
+from qnn.formats.builder import GraphBuilder
+from qnn.formats.onnx_import.tensors import bits_of, dtype_of
+from qnn.graph.ir import Graph, Operand
 from qnn.graph.sizes import Sizes
 from qnn.operations import reduction
 
 
 @dataclass
-class Operator:
+class OnnxOp:
     """An ONNX node on its way into a graph. Converters may change its inputs and attributes."""
 
-    graph: Graph
+    builder: GraphBuilder
     sizes: Sizes
     opset: int
     op: str
@@ -33,38 +34,36 @@ class Operator:
     def __str__(self) -> str:
         return f"{self.op} node {self.name!r}"
 
+    @property
+    def graph(self) -> Graph:
+        return self.builder.graph
+
     def input(self, index: int) -> str:
         return self.inputs[index] if index < len(self.inputs) else ""
 
     def step(self, op: str, *inputs: Operand, **attrs: Any) -> str:
         """Add an intermediate node."""
-        return self.graph.add(op, *inputs, name=f"{self.name}/{op}", **attrs)
+        return self.builder.add(op, *inputs, name=f"{self.name}/{op}", **attrs)
 
     def main_step(self, op: str, *inputs: Operand, **attrs: Any) -> str:
         """Add the intermediate node that does the work, and so bears the operator's name."""
-        return self.graph.add(op, *inputs, name=self.name, **attrs)
+        return self.builder.add(op, *inputs, name=self.name, **attrs)
 
     def finish(self, op: str, *inputs: Operand, **attrs: Any) -> None:
         """Add the node that writes the operator's outputs."""
-        names = [
-            source if isinstance(source, str) else self.graph.constant(source, self.name)
-            for source in inputs
-        ]
-        while names and not names[-1]:
-            names.pop()
-        self.graph.nodes.append(Node(op, tuple(names), self.outputs, attrs, self.name))
+        self.builder.write(op, inputs, self.outputs, **attrs)
 
     def keep(self) -> None:
         self.finish(self.op, *self.inputs, **self.attrs)
 
 
-Converter = Callable[[Operator], None]
+Converter = Callable[[OnnxOp], None]
 
 
 def _attributes_to_inputs(**dtypes: type[np.generic]) -> Converter:
     """Convert an operator whose later inputs were attributes in older opsets."""
 
-    def convert(node: Operator) -> None:
+    def convert(node: OnnxOp) -> None:
         if not dtypes.keys().isdisjoint(node.attrs):
             moved = [
                 np.array(node.attrs.pop(name), dtype) if name in node.attrs else ""
@@ -79,10 +78,10 @@ def _attributes_to_inputs(**dtypes: type[np.generic]) -> Converter:
 def ignoring(*names: str) -> Converter:
     """Drop attributes that matter only to types that qnn lacks, or to intermediate precision."""
 
-    def convert(node: Operator) -> None:
+    def convert(node: OnnxOp) -> None:
         for name in names:
             node.attrs.pop(name, None)
-        for name in ("to", "output_dtype"):
+        for name in ("to", "dtype", "output_dtype"):
             if node.attrs.get(name):
                 dtype_of(node.attrs[name], f"the output of {node}")
         node.keep()
@@ -90,7 +89,13 @@ def ignoring(*names: str) -> Converter:
     return convert
 
 
-def _constant(node: Operator) -> None:
+def _cast(node: OnnxOp) -> None:
+    if node.op == "CastLike" and bits_of(node.sizes.dtype(node.inputs[1])):
+        raise ModelError(f"{node} casts to integers of less than 8 bits, which only store weights")
+    ignoring("saturate", "round_mode")(node)
+
+
+def _constant(node: OnnxOp) -> None:
     ((kind, value),) = node.attrs.items()
     if kind.startswith(("value_float", "value_int")):
         value = np.array(value, np.float32 if "float" in kind else np.int64)
@@ -101,11 +106,11 @@ def _constant(node: Operator) -> None:
     node.graph.constants[node.outputs[0]] = value
 
 
-def _refuse_training(node: Operator) -> None:
+def _refuse_training(node: OnnxOp) -> None:
     raise ModelError(f"{node} is in training mode; export the model for inference")
 
 
-def _dropout(node: Operator) -> None:
+def _dropout(node: OnnxOp) -> None:
     training = node.graph.constants.get(node.input(2))
     if node.input(2) and (training is None or training.any()):
         _refuse_training(node)
@@ -114,13 +119,13 @@ def _dropout(node: Operator) -> None:
     node.main_step("Identity", node.inputs[0], output=node.outputs[0])
 
 
-def _batch_normalization(node: Operator) -> None:
+def _batch_normalization(node: OnnxOp) -> None:
     if node.attrs.get("training_mode") or len(node.outputs) > 1:
         _refuse_training(node)
     ignoring("momentum", "spatial", "training_mode")(node)
 
 
-def _group_normalization(node: Operator) -> None:
+def _group_normalization(node: OnnxOp) -> None:
     if node.opset >= 21:
         return ignoring("stash_type")(node)
     x, scale, bias = node.inputs  # One value for each group, not for each channel.
@@ -129,11 +134,11 @@ def _group_normalization(node: Operator) -> None:
     return node.finish("Reshape", result, node.step("Shape", x))
 
 
-def is_last_axis(node: Operator, axis: int) -> bool:
+def is_last_axis(node: OnnxOp, axis: int) -> bool:
     return axis == -1 or axis + 1 == node.sizes.rank(node.inputs[0])
 
 
-def _softmax(node: Operator) -> None:
+def _softmax(node: OnnxOp) -> None:
     """Before opset 13, `axis` and all axes after it count as one."""
     if node.opset >= 13:
         return node.keep()
@@ -144,7 +149,7 @@ def _softmax(node: Operator) -> None:
     return node.finish("Reshape", result, node.step("Shape", x))
 
 
-def _resize(node: Operator) -> None:
+def _resize(node: OnnxOp) -> None:
     if node.op == "Resize" and node.opset >= 11:
         return node.keep()
     x = node.inputs[0]
@@ -162,46 +167,46 @@ def _resize(node: Operator) -> None:
     return node.finish("Resize", x, "", scales, nearest_mode="floor", **attrs)
 
 
-def _grid_sample(node: Operator) -> None:
+def _grid_sample(node: OnnxOp) -> None:
     node.attrs["mode"] = node.attrs.get("mode", "linear").removeprefix("bi")
     node.keep()
 
 
-def _roi_align(node: Operator) -> None:
+def _roi_align(node: OnnxOp) -> None:
     if node.opset < 16:
         node.attrs["coordinate_transformation_mode"] = "output_half_pixel"
     node.keep()
 
 
-def _dft(node: Operator) -> None:
+def _dft(node: OnnxOp) -> None:
     if node.opset >= 20:
         return node.keep()
     axis = np.int64(node.attrs.pop("axis", 1))
     return node.finish("DFT", node.inputs[0], node.input(1), axis, **node.attrs)
 
 
-def _hamming_window(node: Operator) -> None:
+def _hamming_window(node: OnnxOp) -> None:
     if node.opset >= 29:
         node.attrs = {"alpha": 0.54, "beta": 0.46} | node.attrs
     node.keep()
 
 
-def _like(node: Operator, value: float) -> str:
+def _like(node: OnnxOp, value: float) -> str:
     return node.step("CastLike", np.float32(value), node.inputs[0])
 
 
-def swish(node: Operator, default_alpha: float = 1.0) -> None:
+def swish(node: OnnxOp, default_alpha: float = 1.0) -> None:
     (x,), alpha = node.inputs, node.attrs.get("alpha", default_alpha)
     if alpha == 1:
         return node.finish("Swish", x)
     return node.finish("Mul", x, node.step("Sigmoid", node.step("Mul", x, _like(node, alpha))))
 
 
-def _affine(node: Operator, factor: float, offset: Array) -> None:
+def _affine(node: OnnxOp, factor: float, offset: Array) -> None:
     node.finish("Add", node.step("Mul", node.inputs[0], np.float32(factor)), offset)
 
 
-def _image_scaler(node: Operator) -> None:
+def _image_scaler(node: OnnxOp) -> None:
     bias = np.array(node.attrs.get("bias", 0), np.float32).reshape(-1, 1, 1)
     _affine(node, node.attrs.get("scale", 1), bias)
 
@@ -213,7 +218,7 @@ CONVERTERS: dict[str, Converter] = {
         if not op.startswith(("Arg", "Cum"))
     },
     **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax"), _softmax),
-    **dict.fromkeys(("Cast", "CastLike"), ignoring("saturate", "round_mode")),
+    **dict.fromkeys(("Cast", "CastLike"), _cast),
     **dict.fromkeys(("LayerNormalization", "RMSNormalization", "Range"), ignoring("stash_type")),
     "Affine": lambda node: _affine(
         node, node.attrs.get("alpha", 1), np.array(node.attrs.get("beta", 0), np.float32)
@@ -231,7 +236,6 @@ CONVERTERS: dict[str, Converter] = {
     "HammingWindow": _hamming_window,
     "ImageScaler": _image_scaler,
     "Pad": _attributes_to_inputs(pads=np.int64, value=np.float32),
-    "QuantizeLinear": ignoring("saturate", "precision"),
     "Resize": _resize,
     "RoiAlign": _roi_align,
     "Scatter": lambda node: node.finish("ScatterElements", *node.inputs, **node.attrs),

@@ -2,44 +2,54 @@
 
 import json
 import os
-from collections import ChainMap, defaultdict
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from qnn.arrays import Array
-from qnn.errors import ModelError, import_extra, unsupported_operators
+from qnn.errors import ModelError, import_extra
 from qnn.formats.annotations import KEYS, annotate
-from qnn.formats.onnx_import import fused, operators, quantized, transformers
-from qnn.formats.onnx_import.operators import Converter, Operator
-from qnn.formats.onnx_import.tensors import onnx, read_attribute, read_info, read_tensor
+from qnn.formats.builder import GraphBuilder, Translators
+from qnn.formats.float16 import widened
+from qnn.formats.onnx_import import fused, operators, quantized, random, transformers
+from qnn.formats.onnx_import.grids import with_integer_weights
+from qnn.formats.onnx_import.operators import Converter, OnnxOp
+from qnn.formats.onnx_import.tensors import bits_of, onnx, read_attribute, read_info, read_tensor
+from qnn.formats.onnx_import.versions import (
+    NEWEST_OPSET,
+    check_version,
+    domain_of,
+    opsets_of,
+    upgraded,
+)
 from qnn.graph.ir import Graph, Node, TensorInfo
 from qnn.graph.sizes import Sizes
 from qnn.graph.validate import validate
 from qnn.operations import MISFITS, MOVEMENT, OPERATIONS, tflite
-from qnn.operations.limits import MAX_NODES
 
 protobuf = import_extra("google.protobuf.message", "onnx")
 
-OLDEST_OPSET = 7
 _MAX_NESTING = 32
 _NOT_IN_ONNX = {"AdaptiveAveragePool", "DynamicLinear", "Linear", "Require", "When"}
 _NOT_IN_ONNX |= set(tflite.OPERATIONS)
 
-CONVERTERS: dict[str, dict[str, Converter]] = {
-    "": {
-        **{op: Operator.keep for op in OPERATIONS if op not in _NOT_IN_ONNX},
-        **operators.CONVERTERS,
-        **quantized.STANDARD,
-        **transformers.STANDARD,
-    },
-    "com.microsoft": quantized.MICROSOFT | fused.MICROSOFT | transformers.MICROSOFT,
-}
-"""The supported operators of each domain."""
+CONVERTERS = Translators[Converter](
+    {op: OnnxOp.keep for op in OPERATIONS if op not in _NOT_IN_ONNX}
+    | operators.CONVERTERS
+    | quantized.STANDARD
+    | random.STANDARD
+    | transformers.STANDARD
+    | {
+        f"com.microsoft.{op}": converter
+        for family in (fused, quantized, transformers)
+        for op, converter in family.MICROSOFT.items()
+    }
+)
 
 
-def read_onnx(path: str | os.PathLike[str]) -> Graph:
+def read_onnx(path: str | os.PathLike[str], seed: int | None = None) -> Graph:
     path = Path(path)
     model = onnx.ModelProto()
     try:
@@ -48,19 +58,26 @@ def read_onnx(path: str | os.PathLike[str]) -> Graph:
         raise ModelError(f"{path} is truncated, damaged or not an ONNX model") from error
     if not model.HasField("graph") or not model.opset_import:
         raise ModelError(f"{path} is truncated or not an ONNX model: it lacks a graph or an opset")
-    return graph_from_onnx(model, path)
+    return graph_from_onnx(model, path, seed=seed)
 
 
 def graph_from_onnx(
-    model: onnx.ModelProto, path: Path | None = None, weights: Mapping[str, Array] | None = None
+    model: onnx.ModelProto,
+    path: Path | None = None,
+    weights: Mapping[str, Array] | None = None,
+    seed: int | None = None,
 ) -> Graph:
     """Translate a model. External data is read from beside `path`, and from nowhere without it.
 
     `weights` give the values of inputs, or replace initializers, by name.
     """
     try:
-        graph = _Importer(model, path, weights or {}).graph
+        graph = OnnxBuilder(upgraded(model), path, weights or {}).graph
         validate(graph)
+        for name, value in graph.constants.items():
+            if bits_of(value.dtype):
+                graph.constants[name] = value.view(value.dtype.str)
+        graph = with_integer_weights(widened(graph))
         _describe_quantization(graph)
         entries = {e.key: json.loads(e.value) for e in model.metadata_props if e.key in KEYS}
         annotate(graph, entries)
@@ -68,11 +85,11 @@ def graph_from_onnx(
         raise
     except (*MISFITS, OSError) as error:
         raise ModelError(f"the model is damaged: {error}") from error
-    return graph
+    return graph if seed is None else random.with_seed(graph, seed)
 
 
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+def _kind(node: onnx.NodeProto) -> str:
+    return f"{domain_of(node.domain)}.{node.op_type}".lstrip(".")
 
 
 def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
@@ -128,24 +145,24 @@ def _text(name: object) -> str:
 
 @dataclass
 class _Scope:
-    """The main graph, a branch or a function call: its opset, local names and attributes."""
+    """The main graph, a branch or a function call: its opsets, local names and attributes."""
 
-    opset: int
+    opsets: dict[str, int]
     names: MutableMapping[str, str] = field(default_factory=dict)
     attributes: dict[str, Any] = field(default_factory=dict)
     depth: int = 0
 
 
-class _Importer:
+class OnnxBuilder(GraphBuilder):
     def __init__(
         self, model: onnx.ModelProto, path: Path | None, weights: Mapping[str, Array]
     ) -> None:
         source = model.graph
-        self._path, self._visited = path, 0
+        self._path = path
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        scope = _Scope(_opset(model.opset_import, onnx.defs.onnx_opset_version()))
+        scope = _Scope(opsets_of(model.opset_import))
         nodes = source.node[:]
-        self._refuse_unsupported(nodes)
+        CONVERTERS.refuse_others(self._operators(nodes))
         if source.sparse_initializer:
             raise ModelError("the model has sparse initializers; qnn supports dense ones")
         constants = dict(weights)
@@ -153,7 +170,7 @@ class _Importer:
             if tensor.name not in weights:
                 constants[_text(tensor.name)] = read_tensor(tensor, path)
         inputs = [read_info(value) for value in source.input if _text(value.name) not in constants]
-        self.graph = Graph(inputs, [read_info(value) for value in source.output], [], constants)
+        super().__init__(Graph(inputs, [*map(read_info, source.output)], [], constants))
         self.graph.names.update(_text(name) for node in nodes for name in node.output[:])
         self.graph.source_nodes = frozenset(node.name for node in nodes if node.name)
         self._sizes = Sizes(self.graph)
@@ -162,35 +179,24 @@ class _Importer:
     def _function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
         return self._functions.get((node.domain, node.op_type, node.overload))
 
-    def _refuse_unsupported(self, nodes: Sequence[onnx.NodeProto]) -> None:
-        unsupported, called, bodies = defaultdict(list), set(), [nodes]
+    def _operators(self, nodes: Sequence[onnx.NodeProto]) -> Iterator[tuple[str, str]]:
+        """Yield the kind and the name of each node, those in branches and functions too."""
+        called, bodies = set(), [nodes]
         while bodies:
             for node in _nested(bodies.pop()):
-                domain = _domain(node.domain)
-                if self._functions and (function := self._function(node)):
-                    if id(function) not in called:
-                        called.add(id(function))
-                        bodies.append(function.node)
-                elif node.op_type not in CONVERTERS.get(domain, ()):
-                    unsupported[f"{domain}.{node.op_type}".lstrip(".")].append(_label(node))
-        if unsupported:
-            raise unsupported_operators(unsupported)
+                if not (self._functions and (function := self._function(node))):
+                    yield _kind(node), _label(node)
+                elif id(function) not in called:
+                    called.add(id(function))
+                    bodies.append(function.node)
 
     def _add_nodes(self, nodes: Sequence[onnx.NodeProto], scope: _Scope) -> None:
-        self._visited += len(nodes)
-        if self._visited > MAX_NODES:
-            raise ModelError(f"the model has more than {MAX_NODES} nodes, which is the limit")
+        self.spend(len(nodes))
         if scope.depth > _MAX_NESTING:
             raise ModelError(f"functions and branches nest more than {_MAX_NESTING} deep")
         for node in _in_order(nodes):
-            try:
+            with self.translating(node.op_type, _label(node)):
                 self._add_node(node, scope)
-            except ModelError:
-                raise
-            except MISFITS as error:
-                cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-                where = f"{node.op_type} node {_label(node)!r}"
-                raise ModelError(f"{where} is malformed: {cause}") from error
 
     def _add_node(self, source: onnx.NodeProto, scope: _Scope) -> None:
         inputs = [scope.names.get(name, name) for name in source.input[:]]
@@ -202,19 +208,18 @@ class _Importer:
                 outputs[index] = self.graph.fresh_name(name or "unused")
                 scope.names.update({name: outputs[index]} if name else {})
         name, attrs = _text(source.name) or outputs[0], self._attributes(source.attribute, scope)
-        node = Operator(
-            self.graph, self._sizes, scope.opset, source.op_type, name, inputs, (*outputs,), attrs
-        )
+        domain = domain_of(source.domain)
+        opset = scope.opsets.get(domain, 1 if domain else NEWEST_OPSET)
+        self.label = name
+        node = OnnxOp(self, self._sizes, opset, source.op_type, name, inputs, (*outputs,), attrs)
         if not outputs:
             raise ModelError(f"{node} has no output")
-        if scope.opset < OLDEST_OPSET and not _domain(source.domain):
-            _refuse_outdated(node)
         if self._functions and (function := self._function(source)):
-            self._add_call(node, function, scope)
-        elif node.op == "If":
-            self._add_branches(node, scope)
-        else:
-            CONVERTERS[_domain(source.domain)][node.op](node)
+            return self._add_call(node, function, scope)
+        check_version(domain, node.op, opset)
+        if node.op == "If":
+            return self._add_branches(node, scope)
+        return CONVERTERS[_kind(source)](node)
 
     def _attributes(self, source: Iterable[onnx.AttributeProto], scope: _Scope) -> dict[str, Any]:
         attrs = {}
@@ -225,9 +230,9 @@ class _Importer:
                 attrs[attribute.name] = scope.attributes[attribute.ref_attr_name]
         return attrs
 
-    def _add_call(self, node: Operator, function: onnx.FunctionProto, caller: _Scope) -> None:
+    def _add_call(self, node: OnnxOp, function: onnx.FunctionProto, caller: _Scope) -> None:
         scope = _Scope(
-            _opset(function.opset_import, caller.opset),
+            caller.opsets | opsets_of(function.opset_import),
             {name: node.input(index) for index, name in enumerate(function.input)},
             self._attributes(function.attribute_proto, caller) | node.attrs,
             caller.depth + 1,
@@ -236,7 +241,7 @@ class _Importer:
         for index, output in enumerate(node.outputs):
             node.step("Identity", scope.names[function.output[index]], output=output)
 
-    def _add_branches(self, node: Operator, outer: _Scope) -> None:
+    def _add_branches(self, node: OnnxOp, outer: _Scope) -> None:
         results = []
         # The guards are nodes, so that an enclosing branch guards them in turn.
         for key, test in (("then_branch", "Identity"), ("else_branch", "Not")):
@@ -258,23 +263,6 @@ def _guarded(node: Node, guard: str) -> Node:
         return node
     attrs = {**node.attrs, "operation": node.op}
     return Node("When", (guard, *node.inputs), node.outputs, attrs, node.name)
-
-
-def _opset(imports: Iterable[onnx.OperatorSetIdProto], default: int) -> int:
-    return max((entry.version for entry in imports if not _domain(entry.domain)), default=default)
-
-
-def _refuse_outdated(node: Operator) -> None:
-    """Of an older opset, accept only the operators that have not changed since."""
-    defs, op = onnx.defs, node.op
-    if (
-        not defs.has(op, OLDEST_OPSET)
-        or defs.get_schema(op, OLDEST_OPSET).since_version > node.opset
-    ):
-        raise ModelError(
-            f"{node} is of opset {node.opset}; qnn reads opset {OLDEST_OPSET} and later, "
-            "to which onnx.version_converter can raise the model"
-        )
 
 
 def _describe_quantization(graph: Graph) -> None:

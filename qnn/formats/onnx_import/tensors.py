@@ -8,6 +8,7 @@ import numpy as np
 
 from qnn.arrays import Array, DType, check_shape
 from qnn.errors import ModelError, import_extra
+from qnn.formats.builder import unpack_bits
 from qnn.graph.ir import TensorInfo
 from qnn.operations.dtypes import DTYPES
 
@@ -16,7 +17,24 @@ if TYPE_CHECKING:
 else:
     onnx = import_extra("onnx", "onnx")
 
-__all__ = ["dtype_of", "onnx", "read_attribute", "read_info", "read_tensor"]
+__all__ = ["PACKED", "bits_of", "dtype_of", "onnx", "read_attribute", "read_info", "read_tensor"]
+
+
+def _packed(dtype: type, bits: int) -> DType:
+    return np.dtype(dtype, metadata={"bits": bits})
+
+
+PACKED = {
+    21: _packed(np.uint8, 4),
+    22: _packed(np.int8, 4),
+    25: _packed(np.uint8, 2),
+    26: _packed(np.int8, 2),
+}
+"""Narrow integers are unpacked into bytes. While importing, their type remembers its bits."""
+
+
+def bits_of(dtype: DType | None) -> int | None:
+    return None if dtype is None or not dtype.metadata else dtype.metadata.get("bits")
 
 
 def dtype_of(code: int, what: str) -> DType:
@@ -66,8 +84,10 @@ def _read_external(tensor: onnx.TensorProto, size: int, model_path: Path | None)
 
 def read_tensor(tensor: onnx.TensorProto, model_path: Path | None) -> Array:
     what = f"tensor {tensor.name!r}"
-    dtype, shape = dtype_of(tensor.data_type, what), check_shape(tensor.dims, what)
-    size = math.prod(shape) * dtype.itemsize
+    shape, packed = check_shape(tensor.dims, what), PACKED.get(tensor.data_type)
+    dtype = dtype_of(tensor.data_type, what) if packed is None else packed
+    bits = bits_of(dtype) or 8 * dtype.itemsize
+    size = -(-math.prod(shape) * bits // 8)
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         data = _read_external(tensor, size, model_path)
     elif not (data := tensor.raw_data):
@@ -77,6 +97,9 @@ def read_tensor(tensor: onnx.TensorProto, model_path: Path | None) -> Array:
         data = np.array(listed[:], stored if dtype.itemsize >= 4 else None).astype(stored).tobytes()
     if len(data) != size:
         raise ModelError(f"{what} of shape {shape} needs {size} bytes and has {len(data)}")
+    if packed is not None:
+        values = unpack_bits(np.frombuffer(data, np.uint8), bits, packed)
+        return values[: math.prod(shape)].view(packed).reshape(shape)
     return np.frombuffer(data, dtype.newbyteorder("<")).astype(dtype, copy=False).reshape(shape)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from qnn.arrays import Array, DType, Shape, check_shape
 from qnn.errors import import_extra
+from qnn.formats.builder import unpack_bits
 
 tflite = import_extra("tflite", "tflite")
 flatbuffers = import_extra("flatbuffers", "tflite")
@@ -266,9 +267,8 @@ def _tensor(table: Any, buffers: list[Array]) -> Tensor:
 
 def _data(raw: Array, name: str, kind: str, shape: Shape, sparsity: Any) -> Array:
     dtype = DTYPES[kind]
-    if bits := PACKED_BITS.get(kind):  # the lowest bits first; the shift back extends the sign
-        raw = raw[: math.prod(shape), None] << np.arange(8 - bits, -1, -bits).astype(np.uint8)
-        raw = raw.view(dtype).reshape(-1) >> (8 - bits)
+    if bits := PACKED_BITS.get(kind):
+        raw = unpack_bits(raw[: math.prod(shape)], bits, dtype)
     values = np.frombuffer(raw, dtype, raw.size // dtype.itemsize)
     if sparsity:
         return _densify(values, name, shape, sparsity)

@@ -9,7 +9,7 @@ import numpy as np
 from qnn.arrays import Array
 from qnn.errors import ModelError
 from qnn.graph.ir import Graph, Node
-from qnn.operations import MOVEMENT, SHAPE_READERS
+from qnn.operations import MOVEMENT, RANDOM, SHAPE_READERS
 from qnn.operations.dtypes import DTYPES
 from qnn.ops.requantization import ACTIVATIONS, Output
 from qnn.runtime.view import FLOAT32, INT8, INT32, UINT8, View
@@ -68,6 +68,8 @@ class Context:
         self.static = set(self.constants)
         """Tensors that follow from constants and the shapes of the inputs."""
         for node in graph.nodes:
+            if node.op in RANDOM:
+                continue
             if node.op in SHAPE_READERS or self.static.issuperset(filter(None, node.inputs)):
                 self.static.update(node.outputs)
         self.quantized: set[str] = set()

@@ -5,11 +5,11 @@ No pattern passes a QuantizeLinear or a DequantizeLinear, so integer results kee
 
 from collections.abc import Callable
 
-from qnn.graph.patterns import attention, formulas
+from qnn.graph.patterns import attention, formulas, products
 from qnn.graph.patterns.finder import Finder
 
 PASSES: tuple[tuple[Callable[[Finder], None], ...], ...] = (
-    (Finder.skip_casts,),
+    (Finder.skip_casts, products.find),
     (formulas.find, attention.find),
     (attention.skip_rejoined_heads,),
 )

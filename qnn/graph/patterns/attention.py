@@ -45,10 +45,8 @@ def find(finder: Finder) -> None:
     for node in finder.graph.nodes:
         if node.op == "MatMul" and (scores := _scores(finder, node)):
             _replace(finder, masks, node, scores)
-        elif node.op == "Attention" and (mask := node.input(3)):
-            steps = finder.instead_of(node)
-            inputs = (*node.inputs[:3], masks.smallest(steps, mask), *node.inputs[4:])
-            steps.nodes.append(replace(node, inputs=inputs))
+        elif node.op == "Attention" and len(node.outputs) == 1 and len(node.inputs) <= 4:
+            _tidy(finder, masks, node)
 
 
 def _number(finder: Finder, name: str, depth: int = 0) -> Array | None:
@@ -180,13 +178,31 @@ def _replace(finder: Finder, masks: Masks, last: Node, scores: _Scores) -> None:
         heads, scale = found[0].heads, scores.scale * found[0].scale * found[1].scale
         inputs = [*(_narrowed(finder, steps, source) for source in found), *filter(None, [mask])]
         y = steps.add("Attention", *inputs, name=name, **_attributes(scale, heads))
-        _split_heads(steps, y, found[2], len(q), last.output)
+        _split_heads(steps, y, heads, found[2], len(q), last.output)
         return
     (query, first), (key, second) = _unscaled(finder, query), _unscaled(finder, key)
     key = steps.add("Transpose", key, perm=(*range(len(k) - 2), len(k) - 1, len(k) - 2))
     attrs = _attributes(scores.scale * first * second, 1 if len(q) == 3 else 0)
     inputs = [query, key, value, *filter(None, [mask])]
     steps.add("Attention", *inputs, name=name, output=last.output, **attrs)
+
+
+def _tidy(finder: Finder, masks: Masks, node: Node) -> None:
+    """Give an Attention that came from the file the form of one that was found."""
+    steps, shapes = finder.instead_of(node), [finder.sizes.shape(x) or () for x in node.inputs[:3]]
+    mask = [masks.smallest(steps, name) for name in node.inputs[3:] if name]
+    pairs = zip(node.inputs, shapes, strict=False)
+    found = [s for x, shape in pairs if len(shape) == 4 and (s := _source(finder, x, shape))]
+    if len(found) < 3 or found[1].heads != found[2].heads or found[2].scale != 1:
+        steps.nodes.append(replace(node, inputs=(*node.inputs[:3], *mask)))
+        return
+    query, key, value = found
+    scale = node.attrs.get("scale", (query.heads / (query.end - query.start)) ** 0.5)
+    attrs = node.attrs | _attributes(scale * query.scale * key.scale, key.heads)
+    inputs = [*(_narrowed(finder, steps, source) for source in found), *mask]
+    attrs["q_num_heads"] = query.heads
+    y = steps.add("Attention", *inputs, name=node.name, **attrs)
+    _split_heads(steps, y, query.heads, value, 4, node.output)
 
 
 def _attributes(scale: float, heads: int) -> dict[str, Any]:
@@ -200,10 +216,10 @@ def _narrowed(finder: Finder, steps: Graph, source: _Source) -> str:
     return steps.add("Slice", source.name, *np.array([[source.start], [source.end], [2]]))
 
 
-def _split_heads(steps: Graph, y: str, value: _Source, rank: int, output: str) -> None:
+def _split_heads(steps: Graph, y: str, heads: int, value: _Source, rank: int, output: str) -> None:
     """Give the result the shape that it had. `skip_rejoined_heads` then usually removes this."""
     size = (value.end - value.start) // value.heads
-    y = steps.add("Reshape", y, np.array([0, 0, value.heads, size]))
+    y = steps.add("Reshape", y, np.array([0, 0, heads, size]))
     y = steps.add("Transpose", y, perm=(0, 2, 1, 3), output=output if rank == 4 else "")
     if rank == 3:
         target = steps.add("Concat", np.array([-1]), steps.add("Shape", y, start=2), axis=0)

@@ -3,7 +3,6 @@
 import difflib
 import math
 import numbers
-import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -21,14 +20,12 @@ from qnn.calibration.ranges import METHODS
 from qnn.calibration.rewrite import rewrite
 from qnn.calibration.running import guess, has_branches, probe
 from qnn.calibration.samples import Sample, hold_out, spooled
+from qnn.calibration.sources import Source, graph_of, with_module_imported
 from qnn.calibration.structure import CONVERSIONS, is_embedding, weight_name
-from qnn.formats.loading import read_graph
 from qnn.graph.ir import Graph, Node
 from qnn.graph.simplify import simplify
 from qnn.model import Model
 from qnn.runtime.settings import check_threads
-
-Source = str | os.PathLike[str] | Model
 
 
 def quantize_model(
@@ -42,7 +39,8 @@ def quantize_model(
 ) -> Model:
     """Return an 8-bit version of a float model, with the same float inputs and outputs.
 
-    source: an .onnx, .tflite or .qnn file, or a Model such as `from_torch` returns.
+    source: an .onnx, .tflite or .qnn file, a Model, a program of torch.export, or a PyTorch
+        module, whose example is the first sample.
     samples: typical input batches, read once; tuples or dicts where there are several inputs.
         A fifth of them is held out to measure `model.accuracy`. Transformers can do without.
     method: how a tensor's range is chosen: "mse" (least squared error), "percentile" or "minmax".
@@ -57,6 +55,7 @@ def quantize_model(
             raise ValueError(f"min_db is {min_db!r}; pass a number of decibels, such as 25")
         if samples is None:
             raise ValueError("min_db needs samples to measure the accuracy on")
+    source, samples = with_module_imported(source, samples)
     original = graph_of(source, "source")
     if any(node.op in (*CONVERSIONS, "DynamicQuantizeLinear") for node in original.nodes):
         raise ValueError("source is already quantized: run it as it is, or pass its float original")
@@ -108,17 +107,6 @@ def _require_layers(layers: Collection[Node]) -> None:
             "source has nothing to quantize: no convolution, linear layer or embedding with "
             "constant float32 weights, other than those in exclude"
         )
-
-
-def graph_of(source: Source, argument: str) -> Graph:
-    if isinstance(source, Model):
-        return source.graph
-    if isinstance(source, str | os.PathLike):
-        return read_graph(source)
-    raise TypeError(
-        f"{argument} is a {type(source).__name__}; pass a path or a qnn.Model, which "
-        "qnn.from_torch(module, example) makes of a PyTorch module"
-    )
 
 
 def _excluded_tensors(exclude: Iterable[str], original: Graph, simplified: Graph) -> set[str]:

@@ -11,9 +11,9 @@ from qnn.arrays import Array
 from qnn.calibration.noise import Judge, decibels, effects
 from qnn.calibration.pair import Pair, spliced
 from qnn.calibration.prepare import prepare
-from qnn.calibration.quantize import Source, graph_of
 from qnn.calibration.running import Runner, probe
 from qnn.calibration.samples import Sample, progress, spooled, spread
+from qnn.calibration.sources import Source, graph_of, with_module_imported
 from qnn.calibration.statistics import relevant
 from qnn.calibration.structure import CONVERSIONS, is_layer
 from qnn.errors import import_extra
@@ -97,6 +97,7 @@ def compare(float_model: Source, quantized_model: Source, samples: Iterable[Any]
 
     Tensors are matched by name, so the quantized model must have been made from this float one.
     """
+    float_model, samples = with_module_imported(float_model, samples)
     reference = simplify(graph_of(float_model, "float_model"))
     quantized = simplify(graph_of(quantized_model, "quantized_model"))
     if any(node.op in CONVERSIONS for node in reference.nodes):

@@ -32,6 +32,11 @@ def check_contents(path: str, suffix: str) -> None:
         start = file.read(256)
     if not start:
         raise ModelError(f"{path} is empty")
+    if suffix == ".pt2":
+        raise ModelError(
+            f"{path} is a program of torch.export, which can run code when it is opened. If you "
+            f"trust it, call qnn.from_torch(torch.export.load({path!r}))"
+        )
     for pattern, proper_suffix, explanation in SIGNATURES:
         if re.match(pattern, start, re.DOTALL):
             if suffix == proper_suffix:

@@ -42,11 +42,7 @@ def _program(program: Any, example: Any) -> Subject:
     names, structure = [arguments[index].name for index in places], program.call_spec.in_spec
     if program.example_inputs is not None:
         args, kwargs = program.example_inputs
-        keywords = (
-            structure.child(1).context
-            if hasattr(structure, "child")
-            else structure.children_specs[1].context
-        )
+        _, keywords = pytree.tree_unflatten(declared, structure)  # in the program's order
         flat = pytree.tree_leaves((args, {key: kwargs[key] for key in keywords}))
     elif example is None:
         raise TypeError("this program holds no example; pass one")

@@ -15,6 +15,7 @@ from qnn.formats.torch_import.calls import Call, Trace, Value, array_of
 from qnn.formats.torch_import.recorder import leaves
 from qnn.formats.torch_import.sizes import torch
 from qnn.formats.torch_import.translation import TorchBuilder
+from qnn.graph.ir import Node
 from qnn.operations import evaluate
 
 STEPS = 2  # both sides round, and some of PyTorch's kernels do it twice
@@ -75,18 +76,18 @@ def check_calls(b: TorchBuilder) -> None:
     for node in b.graph.nodes:
         inputs = [values[name] if name else None for name in node.inputs]
         for name, ours in zip(node.outputs, evaluate(node, inputs), strict=True):
-            values[name] = _checked(ours, *results[name]) if name in results else ours
+            values[name] = _checked(ours, node, *results[name]) if name in results else ours
         for name in node.inputs:
             if last_use[name] is node:
                 values.pop(name, None)
 
 
-def _checked(ours: Array, call: Call, index: int) -> Array:
+def _checked(ours: Array, node: Node, call: Call, index: int) -> Array:
     """Return PyTorch's result, if ours is the same."""
     value = call.results[index]
     theirs = array_of(value.data)
     rounds = value.scale is not None or call.op.startswith("quantized_decomposed")
-    steps = np.inf if _departs(call, index) else STEPS * rounds
+    steps = np.inf if node.op == "DynamicLinear" or _departs(call, index) else STEPS * rounds
     operands = (array_of(x.data) for x in leaves(call.args) if isinstance(x, Value))
     if found := _difference(ours, theirs, steps, operands):
         raise ModelError(

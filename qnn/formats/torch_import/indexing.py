@@ -13,7 +13,7 @@ from qnn.arrays import int64
 from qnn.formats.torch_import.calls import Call
 from qnn.formats.torch_import.masks import ramp_of
 from qnn.formats.torch_import.movement import FAR, cut, end_of
-from qnn.formats.torch_import.sizes import is_constant, broadcast_shape, is_symbolic, torch
+from qnn.formats.torch_import.sizes import is_constant, is_symbolic, torch
 from qnn.formats.torch_import.translation import TorchBuilder, dtype_of, translates
 
 INT64 = np.dtype(np.int64)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from qnn.arrays import int64
+from qnn.formats.torch_import.conversions import dynamic_operand
 from qnn.formats.torch_import.sizes import pinned, torch
 from qnn.formats.torch_import.translation import TorchBuilder, translates
 from qnn.graph.ir import Operand
@@ -91,6 +92,8 @@ def convolution_with_shortcut(b: TorchBuilder, x: Any, shortcut: Any, packed: An
 
 @translates("linear")
 def linear(b: TorchBuilder, x: Any, weight: Any, bias: Any) -> str:
+    if (unrounded := dynamic_operand(b, x, weight)) is not None:
+        return b.add("DynamicLinear", b.real(unrounded), b.real(weight), b.real(bias))
     return b.add("Linear", b.real(x), b.real(weight), b.real(bias))
 
 
@@ -194,6 +197,12 @@ def batch_norm(b: TorchBuilder, x: Any, weight: Any, bias: Any, *rest: Any) -> s
     return b.add("BatchNormalization", b.real(x), *inputs, epsilon=epsilon)
 
 
+@translates("_native_batch_norm_legit_no_training")
+def exported_batch_norm(b: TorchBuilder, *args: Any) -> Any:
+    *tensors, _, epsilon = args
+    return batch_norm(b, *tensors, epsilon)
+
+
 @translates("batch_norm instance_norm")
 def float_norm(b: TorchBuilder, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
     mean, variance, use_input_statistics, _, epsilon, _ = rest
@@ -219,7 +228,12 @@ def group_norm(
     return b.add("GroupNormalization", b.real(x), *affine, num_groups=groups, epsilon=eps)
 
 
-@translates("layer_norm quantized.layer_norm")
+@translates("native_group_norm")
+def exported_group_norm(b: TorchBuilder, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
+    return group_norm(b, x, rest[-2], weight, bias, rest[-1])
+
+
+@translates("layer_norm native_layer_norm quantized.layer_norm")
 def layer_norm(
     b: TorchBuilder, x: Any, shape: Ints, weight: Any, bias: Any, eps: float, *_: Any
 ) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from qnn.arrays import int64
-from qnn.formats.torch_import.sizes import is_constant, is_symbolic, pinned, symbolic
+from qnn.formats.torch_import.sizes import is_constant, pinned, symbolic
 from qnn.formats.torch_import.translation import TorchBuilder, dtype_of, translates
 
 FAR = np.iinfo(np.int64).max  # Slice clamps this to the end of an axis

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from qnn.formats.torch_import.calls import Value
+from qnn.formats.torch_import.calls import Trace, Value
 from qnn.formats.torch_import.sizes import Expression, torch
 from qnn.formats.torch_import.translation import TorchBuilder
 
@@ -57,6 +57,12 @@ def first_difference(a: TorchBuilder, b: TorchBuilder) -> str | None:
     return None if a.trace.guards.keys() == b.trace.guards.keys() else "a condition on sizes"
 
 
+def _differ_unguarded(a: Trace, b: Trace) -> bool:
+    """Whether a size changed the calls unseen, as where it decides if `reshape` makes a copy."""
+    outcomes = [{c: guard.outcome for c, guard in trace.guards.items()} for trace in (a, b)]
+    return outcomes[0] == outcomes[1] and [c.op for c in a.calls] != [c.op for c in b.calls]
+
+
 def _groups(example: Sequence[Any], freedom: Freedom) -> Iterator[frozenset[Axis]]:
     """Yield axes to vary together: those of one size and position, one alone, all of one size."""
     sizes = {(i, axis): size for i, x in enumerate(example) for axis, size in enumerate(x.shape)}
@@ -72,7 +78,7 @@ def _groups(example: Sequence[Any], freedom: Freedom) -> Iterator[frozenset[Axis
 def find_freedom(
     convert: Callable[[Sequence[Any]], TorchBuilder], example: Sequence[Any], first: TorchBuilder
 ) -> Freedom:
-    freedom, tried = Freedom(), set()
+    freedom, tried, unproven = Freedom(), set(), set[Axis]()
 
     def works(group: frozenset[Axis], size: int) -> bool:
         shapes = [list(x.shape) for x in example]
@@ -83,6 +89,8 @@ def find_freedom(
         except Exception:  # a module may refuse an input in any way that it likes
             return False
         if first_difference(first, other):
+            if _differ_unguarded(first.trace, other.trace):
+                unproven.update(group)
             return False
         guards = first.trace.guards.items()
         flip = frozenset(c for c, guard in guards if guard.outcome != other.trace.guards[c].outcome)
@@ -104,4 +112,5 @@ def find_freedom(
                 freedom.inputs |= group
                 if size > 1:  # alone this shows little, since 1 broadcasts to any size
                     works(group, 1)
+    freedom.inputs -= unproven
     return freedom

@@ -179,6 +179,11 @@ class Recorder(dispatch.TorchDispatchMode):  # type: ignore[name-defined,misc]
             return argument
         if argument.layout != torch.strided:
             raise self._refuse(f"uses a tensor of layout {argument.layout}; call to_dense()")
+        if type(argument).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise self._refuse(
+                f"uses a tensor of the class {type(argument).__name__}, which computes in its own "
+                "way; import the float module, or one that PT2E has quantized"
+            )
         _, copy = self._copies.get(id(argument), (None, None))
         if copy is None or not same_tensor(copy, argument):
             self._copies[id(argument)] = argument, (copy := copy_of(argument))

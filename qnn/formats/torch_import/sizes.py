@@ -61,7 +61,8 @@ def _calling_line() -> str:
     frame: Any = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+    name = os.path.basename(frame.f_code.co_filename) if frame else "<"
+    return "its code" if name.startswith("<") else f"{name}:{frame.f_lineno}"
 
 
 @dataclass(frozen=True)

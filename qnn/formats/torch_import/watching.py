@@ -1,6 +1,7 @@
 """One recorded run of a module, in which Python learns nothing of a computed tensor unnoticed."""
 
 import builtins
+import functools
 import math
 import threading
 from collections.abc import Container, Iterator, Sequence
@@ -10,12 +11,12 @@ from unittest import mock
 
 import numpy as np
 
-from qnn.errors import ModelError
+from qnn.errors import ModelError, unsupported_operators
 from qnn.formats.torch_import.calls import Trace, Value
 from qnn.formats.torch_import.modules import Subject, named_outputs, naming
 from qnn.formats.torch_import.recorder import Recorder
 from qnn.formats.torch_import.script import run_script
-from qnn.formats.torch_import.sizes import Expression, Size, pinned, torch
+from qnn.formats.torch_import.sizes import Expression, Size, pinned, symbolic, torch
 
 aten = torch.ops.aten
 
@@ -78,6 +79,18 @@ for _name in ("stride", "storage_offset", "nbytes"):
 def _len(x: Any) -> Any:
     """`len` as it would be if Python let `__len__` return a Size."""
     return x.size(0) if type(x) is Traced and x.ndim else _builtin_len(x)
+
+
+def _following(builtin: Any) -> Any:
+    """Return `max` or `min` as one that computes with sizes, where Python's compares them."""
+
+    def extreme(*args: Any, **options: Any) -> Any:
+        items = args[0] if _builtin_len(args) == 1 and isinstance(args[0], tuple | list) else args
+        if options or Size not in map(type, items) or not all(isinstance(n, int) for n in items):
+            return builtin(*args, **options)
+        return functools.reduce(functools.partial(symbolic, builtin.__name__), items)
+
+    return extreme
 
 
 def _axes_taken(item: Any) -> int:
@@ -180,6 +193,10 @@ class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined,m
 
     def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "").partition(".")[0]
+        if isinstance(func, torch._ops.HigherOrderOperator):  # such as torch.cond
+            raise unsupported_operators(
+                {f"higher_order.{name}": [self.recorder.scopes[-1][0] or name]}
+            )
         if name in _SIZE_READERS and args and type(args[0]) is Traced:
             return getattr(args[0], _SIZE_READERS[name])(*args[1:], **kwargs)
         if name == "__getitem__":
@@ -203,7 +220,9 @@ def _watching(watcher: Watcher) -> Iterator[None]:
         undo.enter_context(_ONE_AT_A_TIME)
         undo.enter_context(mock.patch.object(Traced, "watcher", watcher, create=True))
         undo.callback(watcher.recorder.release)
-        undo.enter_context(mock.patch.object(builtins, "len", _len))
+        undo.enter_context(
+            mock.patch.multiple(builtins, len=_len, max=_following(max), min=_following(min))
+        )
         for script in (torch.ScriptMethod, torch.jit.ScriptFunction):
             call = watcher.interpreting(script.__call__)
             undo.enter_context(mock.patch.object(script, "__call__", call))

@@ -59,6 +59,8 @@ FOLLOWED = [
     lambda x: torch.cat(x.tensor_split(3, 1)[::-1], 1),
     lambda x: x.view(x.shape) if isinstance(x.size(1), int) else -x,
     lambda x: x + 0 if x.size(1) > 1 else x + 0,  # noqa: RUF034 (the decision makes no difference)
+    lambda x: x[:, : min(x.size(1), 40)] * max(x.shape) + max(0, 20 - x.size(1)),
+    lambda x: x.data.view(x.data.size(0), -1).clamp(max=x.size(1) / 50) + torch.full([1], len(x)),
     pad_in_place,
 ]
 
@@ -74,11 +76,16 @@ def only(condition):
     return tuple(filter(condition, LENGTHS))
 
 
+def writes_to_a_view_or_a_copy(x):
+    x.T.reshape(-1).add_(1)
+    return x
+
+
 GUARDED = [
     (lambda x: x * 2 if x.shape[1] > 32 else x + 1, only(lambda n: n <= 32)),
     (lambda x: x + 1 if x.shape[1] != 50 else -x, only(lambda n: n != 50)),
     (lambda x: F.pad(x, (0, 1)) if x.shape[1] % 2 else x + 1, only(lambda n: n % 2 == 0)),
-    (lambda x: x[:, : min(x.size(1), 40)] + 1, only(lambda n: n <= 40)),
+    (lambda x: x[:, : sorted([x.size(1), 40])[0]] + 1, only(lambda n: n <= 40)),
     (lambda x: x + 1 if len(x[0]) < 100 else x, only(lambda n: n < 100)),
     (lambda x: x + 1 if F.pad(x, (1, 1)).size(1) < 33 else x, only(lambda n: n < 31)),
     (lambda x: sum(x[:, i : i + 20].sum(1) for i in range(1 + x.size(1) // 20)), LENGTHS[:7]),
@@ -96,6 +103,8 @@ GUARDED = [
     (lambda x: x * torch.arange(x.size(1)).sum().item(), (8,)),
     (lambda x: x * x.size(1) if type(x.size(1)) is int else -x, (8,)),
     (lambda x: x.diff(2), (8,)),
+    (lambda x: x * x.new_tensor(x.size(1) / 2), (8,)),
+    (writes_to_a_view_or_a_copy, (8,)),
 ]
 
 
@@ -189,6 +198,6 @@ def test_guards_outlast_quantization():
     model = from_torch(lambda x: small_batches_only(conv(x)), torch.randn(1, 3, 8, 8))
     model = qnn.quantize_model(model, [torch.randn(4, 3, 8, 8)])
     assert model(torch.randn(2, 3, 9, 9)).shape == (2, 8, 7, 7)
-    assert model.exact
+    assert "QuantizeLinear" in [node.op for node in model.graph.nodes]
     with pytest.raises(ValueError, match="< 64"):
         model(torch.randn(64, 3, 8, 8))

@@ -156,6 +156,16 @@ def test_a_norm_along_another_axis_goes_between_transposes():
     assert ops(graph) == ["Transpose", "LayerNormalization", "Transpose"]
 
 
+def test_a_layer_norm_spelled_as_a_batch_norm_of_its_rows():
+    def build(x):
+        mean = x("ReduceMean", [0, 1, 2], keepdims=0)
+        variance = ((x - mean) * (x - mean))("ReduceMean", [0, 1, 2], keepdims=0)
+        factor = (variance + 1e-3)("Sqrt")("Reciprocal")
+        return x * factor + (np.zeros(5, "f") - mean * factor)
+
+    assert ops(found(build, x=(1, 8, 1, 5))) == ["Transpose", "LayerNormalization", "Transpose"]
+
+
 def test_a_norm_takes_in_only_what_runs_along_its_rows_and_has_no_other_use():
     positions = found(lambda x: layer_norm(x) + floats(8, 1), x=(8, 8))
     assert ops(positions) == ["LayerNormalization", "Add"]
@@ -240,11 +250,18 @@ def keras(x, padding):
     return weights("Einsum", v, equation="acbe,aecd->abcd").reshape(0, 0, 8)
 
 
+def keys_first(x, padding):
+    q, k, v = (heads(x, seed) for seed in range(3))
+    scores = k("MatMul", (q * 0.5).transpose(0, 1, 3, 2)).transpose(0, 1, 3, 2)
+    return joined(scores("Softmax", axis=-1)("MatMul", v))
+
+
 PADDED = {"x": ("n", "t", 8), "padding": ("n", "t")}
 
 
 @pytest.mark.parametrize(
-    "build", [bert, filled, scaled_dot_product, packed, heads_in_the_batch, given, keras]
+    "build",
+    [bert, filled, scaled_dot_product, packed, heads_in_the_batch, given, keras, keys_first],
 )
 def test_attention_reads_its_projections_and_a_mask_of_the_keys(build, tmp_path):
     graph, feeds = found(build, **PADDED), built(build, **PADDED)[1]

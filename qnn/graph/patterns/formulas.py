@@ -15,6 +15,7 @@ from qnn.arrays import Array
 from qnn.graph.ir import Node
 from qnn.graph.patterns.algebra import Formula, NoFormula
 from qnn.graph.patterns.finder import Finder
+from qnn.graph.sizes import Dims, product
 from qnn.operations import ELEMENTWISE, MISFITS, MOVEMENT
 from qnn.operations.geometry import normal_axes
 
@@ -185,30 +186,41 @@ class _FunctionsOf:
     def _number(self, name: str) -> float:
         return float(self._finder.graph.constants[name].item())
 
-    def _operand(self, name: str, rank: int | None) -> Formula:
-        """Return an input of a node whose result has `rank` axes."""
+    def _is_aligned(self, shape: Dims | None) -> bool:
+        """Say whether a tensor has a value for each element or each row, in its right place."""
+        if shape is None or self._shape is None:
+            return False
+        padded = (*(1 for _ in self._shape[len(shape) :]), *shape)
+        return padded in (self._shape, self._of_rows())
+
+    def _of_rows(self) -> Dims:
+        return tuple(1 if axis == self._axis else n for axis, n in enumerate(self._shape or ()))
+
+    def _operand(self, name: str, result: Dims | None) -> Formula:
+        """Return an input of an element-wise node whose result has the given shape."""
         if name in self._formulas:
-            if self._finder.sizes.rank(name) != rank:  # It would be broadcast across its rows.
+            shape = self._finder.sizes.shape(name)
+            if shape != result and not (self._is_aligned(shape) and self._is_aligned(result)):
                 raise NoFormula
             return self._formulas[name]
-        value = self._finder.graph.constants[name]
-        if value.ndim > (rank or 0) or not np.isfinite(value).all():
+        value, rank = self._finder.graph.constants[name], len(result or ())
+        if value.ndim > rank or not np.isfinite(value).all():
             raise NoFormula
-        if value.size == 1:
-            return self._x.lifted(value.item())
-        is_row = self._axis >= 0 and value.shape[self._axis - (rank or 0)] == value.size
-        if not is_row or rank != len(self._shape or ()):
+        sizes = (*(1,) * (rank - value.ndim), *value.shape)
+        if self._axis >= 0 and result == self._shape and sizes[self._axis] == value.size > 1:
+            return self._x.lifted(value.astype(np.float64).ravel())
+        if value.min() != value.max():
             raise NoFormula
-        return self._x.lifted(value.astype(np.float64).ravel())
+        return self._x.lifted(value.flat[0].item())
 
     def _formula(self, node: Node) -> Formula:
-        op, rank = node.op, self._finder.sizes.rank(node.output)
+        op, shape = node.op, self._finder.sizes.shape(node.output)
         if op in _ARITHMETIC:
-            return _ARITHMETIC[op](*(self._operand(name, rank) for name in node.inputs))
+            return _ARITHMETIC[op](*(self._operand(name, shape) for name in node.inputs))
         if op == "Max":
-            floor, name = sorted(node.inputs, key=self._formulas.__contains__)
-            x = self._operand(name, rank)
-            return x if self._number(floor) == -np.inf else self._above(x, floor, rank)
+            bound, name = sorted(node.inputs, key=self._formulas.__contains__)
+            x, floor = self._operand(name, shape), self._number(bound)
+            return x if floor == -np.inf else (x - floor).through("Relu") + floor
         x = self._formulas[node.inputs[0]]
         if op in _FUNCTIONS:
             return x.through(op)
@@ -219,20 +231,16 @@ class _FunctionsOf:
         if op == "HardSigmoid":
             slope, offset = float(node.attrs.get("alpha", 0.2)), float(node.attrs.get("beta", 0.5))
             return (x * slope + offset).clip(0, 1)
-        self._operand(node.inputs[0], rank)
+        self._operand(node.inputs[0], shape)
         numbers = map(self._number, node.inputs[1:])
         return x.clip(*numbers) if op == "Clip" else x.__pow__(*numbers)
-
-    def _above(self, x: Formula, name: str, rank: int | None) -> Formula:
-        floor = self._operand(name, rank)
-        return (x - floor).through("Relu") + floor
 
     def _reduced(self, node: Node, x: Formula) -> Formula:
         if self._shape is None or self._finder.sizes.shape(node.inputs[0]) != self._shape:
             raise NoFormula
         rank, constants = len(self._shape), self._finder.graph.constants
         axes = range(2, rank) if node.op == "GlobalAveragePool" else constants[node.inputs[1]]
-        (axis,) = normal_axes(axes, rank)
+        (axis,) = (axis for axis in normal_axes(axes, rank) if self._shape[axis] != 1)
         if self._axis not in (-1, axis):
             raise NoFormula
         self._axis = axis
@@ -243,12 +251,11 @@ class _FunctionsOf:
 
     def _restored(self, node: Node, x: Formula) -> Formula:
         """A value for each row may get its axis back, and be repeated along it."""
-        if self._shape is None or self._axis < 0:
-            raise NoFormula
-        before, after = self._shape[: self._axis], self._shape[self._axis + 1 :]
-        kept = (*before, 1, *after)
-        change = tuple(map(self._finder.sizes.shape, (node.inputs[0], node.output)))
-        other = (kept, self._shape) if node.op == "Expand" else ((*before, *after), kept)
-        if change not in ((kept, kept), other):
+        before, after = map(self._finder.sizes.shape, (node.inputs[0], node.output))
+        if node.op == "Expand":
+            fits = self._is_aligned(before) and self._is_aligned(after)
+        else:
+            fits = after == self._of_rows() and product(before or ()) == product(after or ())
+        if self._axis < 0 or not fits:
             raise NoFormula
         return x

@@ -1,4 +1,4 @@
-"""Einsum as Transposes and a MatMul, in which layers and attention can then be found."""
+"""Einsums and transposed products as plain MatMuls, in which layers and attention are found."""
 
 from string import ascii_letters
 
@@ -10,7 +10,9 @@ from qnn.graph.patterns.finder import Finder
 
 def find(finder: Finder) -> None:
     for node in finder.graph.nodes:
-        if node.op == "Einsum" and finder.is_float32(node.output):
+        if node.op == "Transpose" and (product := finder.producer(node.inputs[0], "MatMul")):
+            _swap_factors(finder, product, node)
+        elif node.op == "Einsum" and finder.is_float32(node.output):
             match _subscripts(finder, node):
                 case [source, result] if set(source) == set(result):
                     steps = finder.instead_of(node)
@@ -21,6 +23,22 @@ def find(finder: Finder) -> None:
                         _multiply(finder, node, node.inputs, left, right, result)
                     else:
                         _multiply(finder, node, node.inputs[::-1], right, left, result)
+
+
+def _swap_factors(finder: Finder, product: Node, transpose: Node) -> None:
+    """Keras computes attention's scores as (key @ query.T).T."""
+    order = tuple(transpose.attrs.get("perm", ()))
+    rank, readers = len(order), finder.consumers[transpose.output]
+    if order != (*range(rank - 2), rank - 1, rank - 2) or not finder.are_private(
+        [product], transpose
+    ):
+        return
+    if all(finder.sizes.rank(name) == rank for name in product.inputs) and any(
+        reader.op in ("Add", "Softmax") for reader in readers
+    ):
+        steps = finder.instead_of(transpose)
+        factors = [steps.add("Transpose", name, perm=order) for name in product.inputs[::-1]]
+        steps.add("MatMul", *factors, name=product.name, output=transpose.output)
 
 
 def _subscripts(finder: Finder, node: Node) -> list[str] | None:

@@ -20,6 +20,7 @@ CENTRED_TOGETHER: int
 TO_SUMS: int
 TO_FLOATS: int
 TO_BYTES: int
+FLOAT_PANEL: int
 
 class GemmTile(Protocol):
     rows: int
@@ -36,11 +37,17 @@ class DepthwiseTile(Protocol):
     depth: int
     centre: int
 
+class FloatTile(Protocol):
+    rows: int
+    columns: int
+    lanes: int
+
 class InstructionSet:
     name: str
     supported: bool
     gemm: tuple[GemmTile | None, GemmTile, GemmTile | None]
     depthwise: tuple[DepthwiseTile | None, DepthwiseTile]
+    float_tile: FloatTile
 
 def instruction_sets() -> list[InstructionSet]: ...
 def set_threads(chosen: int, default: int) -> None: ...
@@ -229,7 +236,7 @@ class WinogradStep(PanelStep):
         output_size: Shape,
         padding: Array,
     ) -> None: ...
-    def set_blocks(self, tiles: int) -> None: ...
+    def set_blocks(self, tiles: int, tile_bytes: int, sum_bytes: int) -> None: ...
 
 class RescaleStep(LoopStep):
     def __init__(
@@ -269,6 +276,68 @@ class PoolStep(LoopStep):
     ) -> None: ...
     def average(self, input_zero_point: int, ratio: float, limits: Any) -> None: ...
     def join(self, begin: int, end: int, stride: int, channels: int) -> None: ...
+
+class FloatPoolStep(PoolStep):
+    def __init__(
+        self,
+        isa: InstructionSet,
+        rows: Array,
+        columns: Array,
+        channels: int,
+        row_stride: int,
+        column_stride: int,
+        averages: bool,
+    ) -> None: ...
+
+class FloatBilinearStep(BilinearStep): ...
+
+class FloatConvolutionStep(ConvolutionStep):
+    def set_layer(
+        self,
+        bias: Array,
+        bounds: tuple[float, float],
+        run_offsets: Sequence[int],
+        run_length: int,
+        block_rows: int,
+    ) -> None: ...
+
+class FloatWinogradStep(WinogradStep):
+    def set_layer(self, weights: Array, bias: Array, bounds: tuple[float, float]) -> None: ...
+
+class FloatProductStep(LoopStep):
+    def __init__(
+        self, isa: InstructionSet, depth: int, columns: int, weight_stride: int
+    ) -> None: ...
+
+class FloatDepthwiseStep(LoopStep):
+    def __init__(
+        self,
+        isa: InstructionSet,
+        weights: Array,
+        bias: Array,
+        bounds: tuple[float, float],
+        channels: int,
+        axes: Sequence[Shape],
+    ) -> None: ...
+
+class RecurrentStep(LoopStep):
+    def __init__(
+        self,
+        isa: InstructionSet,
+        weights: Array,
+        gates: int,
+        units: int,
+        clips: Sequence[float],
+        backward_direction: int,
+    ) -> None: ...
+    def set_time(
+        self, steps: int, history_stride: int, projected_stride: int, given: Sequence[bool]
+    ) -> None: ...
+
+class LstmStep(RecurrentStep): ...
+
+class GruStep(RecurrentStep):
+    def set_candidate(self, gate_bytes: int, bias: Array | None) -> None: ...
 
 class InterleaveStep(LoopStep):
     def __init__(self, isa: InstructionSet, length: int, planes: int) -> None: ...

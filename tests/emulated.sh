@@ -100,7 +100,8 @@ fi
 build_extension
 
 tiles=(tests/kernels/test_{every_cpu,convolution,winograd,layer_cases}.py)
-others=(tests/ops/test_{elementwise,pooling,row_operators,movement}.py tests/test_tensor.py)
+others=(tests/kernels/test_float_layers.py
+  tests/ops/test_{elementwise,pooling,row_operators,movement}.py tests/test_tensor.py)
 runs=()
 for cpu in ${CPUS:-$cpus}; do
   test_on "$cpu" "${@:-${tiles[@]}}" &

@@ -13,7 +13,11 @@ from numpy.lib.array_utils import byte_bounds
 import qnn
 from qnn import QTensor, ops
 from qnn.graph.ir import Graph, TensorInfo
+from qnn.kernels.convolution.floating import FloatFilter
+from qnn.kernels.convolution.geometry import Geometry
 from qnn.kernels.copies.gather import emit_gather
+from qnn.kernels.matrix.floating import emit_product
+from qnn.kernels.recurrent.recurrent import Recurrent
 from qnn.kernels.reductions.lines import emit_reduction
 from qnn.kernels.winograd import winograd
 from qnn.ops.convolution import REAL
@@ -111,6 +115,25 @@ def emitted(emit, *arguments):
     run_emitted(on_views, *(x for x in arguments if isinstance(x, np.ndarray)))
 
 
+def float_conv(n, size, groups=1):
+    def emit(schedule, x):
+        geometry, result = (
+            Geometry((size, size), (1, 1), (1, 1), groups),
+            schedule.new(x.shape, x.dtype),
+        )
+        layer = FloatFilter(floats(n, size, size, n // groups), None, geometry)
+        layer.emit(schedule, x, ((size // 2, size // 2),) * 2, result)
+        return result
+
+    emitted(emit, floats(1, 2, 1 + n % 11, n))
+
+
+def recur(gates, n):
+    layer = Recurrent(floats(1, gates * n, 3), floats(1, gates * n, n), None, "forward")
+    states = floats(1, 2, n), floats(1, 2, n) if gates == 4 else None
+    emitted(lambda *given: list(layer.emit(*given)), floats(2, 2, 3), np.int32([2, 1]), *states)
+
+
 @functools.cache
 def pixel_model(isa):
     model = qnn.trace(ops.Quantize(0.02, 128), floats(1, 4, 4, 3))
@@ -153,6 +176,12 @@ CASES = {
     "convolution": lambda n: conv(n, 2, 3, n, zero_point=n % 3 * 50)(q(1, 3, 4, n)),
     "small inputs": lambda n: linear(64, 8 * n)(QTensor(q(1 + n % 7, 8 * n).values, 0.05, 0)),
     "winograd": forced_winograd,
+    "float pointwise": lambda n: float_conv(n, 1),
+    "float winograd": lambda n: float_conv(n, 3),
+    "float depthwise": lambda n: float_conv(n, 3, groups=n),
+    "float product": lambda n: emitted(emit_product, floats(1 + n % 9, 3), floats(3, n), ()),
+    "lstm": lambda n: recur(4, n),
+    "gru": lambda n: recur(3, n),
     "depthwise": lambda n: conv(n, 3, 3, 1, groups=n, padding=n % 2, stride=1 + n % 3 // 2)(
         q(1, 4, 5, n)
     ),

@@ -20,8 +20,16 @@ BAND_ROWS = 14  # each band starts the tile anew, but a tall one pushes its own 
 OPERATIONS_PER_GROUP, OPERATIONS_PER_OUTPUT = 8, 24  # for each vector; two run in a cycle
 
 
-def _in_three_dimensions(values: Shape, missing: int = 1) -> Shape:
+def in_three_dimensions(values: Shape, missing: int = 1) -> Shape:
     return (missing,) * (3 - len(values)) + values
+
+
+def with_repeated_channels(schedule: Schedule, x: View, channels: int) -> View:
+    """A depth multiplier repeats each input channel."""
+    if x.shape[-1] == channels:
+        return x
+    repeated = schedule.reshape(x, (*x.shape, 1)).broadcast_to((*x.shape, channels // x.shape[-1]))
+    return schedule.reshape(repeated, (*x.shape[:-1], channels))
 
 
 def _period(channels: int, width: int) -> int:
@@ -35,7 +43,7 @@ class Depthwise:
         """Pack centred weights of shape (channels, taps, 1)."""
         self.isa, self.channels = isa, len(weights)
         kernel, stride, dilation = (
-            _in_three_dimensions(sizes)
+            in_three_dimensions(sizes)
             for sizes in (geometry.kernel, geometry.stride, geometry.dilation)
         )
         self.geometry = Geometry(kernel, stride, dilation)
@@ -80,11 +88,8 @@ class Depthwise:
 
     def _readable(self, schedule: Schedule, x: View, padding: Pairs) -> View:
         """Return contiguous (image, plane, row, column, channel), padded where the tile cannot."""
-        if x.shape[-1] < self.channels:  # a depth multiplier repeats each input channel
-            repeated = (*x.shape, self.channels // x.shape[-1])
-            x = schedule.reshape(x, (*x.shape, 1)).broadcast_to(repeated)
-            x = schedule.reshape(x, (*x.shape[:-2], self.channels))
-        x = schedule.reshape(x, (x.shape[0], *_in_three_dimensions(x.shape[1:-1]), self.channels))
+        x = with_repeated_channels(schedule, x, self.channels)
+        x = schedule.reshape(x, (x.shape[0], *in_three_dimensions(x.shape[1:-1]), self.channels))
         rows = padding[1] if self.height == 1 else (0, 0)
         return schedule.pad(x, ((0, 0), padding[0], rows, (0, 0), (0, 0)), x.unsigned_zero_point)
 
@@ -108,7 +113,7 @@ class Depthwise:
         stride, dilation, channels = self.geometry.stride, self.geometry.dilation, self.channels
         padding = ((0, 0),) * (3 - len(padding)) + padding
         x = self._readable(schedule, x, padding)
-        outputs = _in_three_dimensions(result.shape[1:-1])
+        outputs = in_three_dimensions(result.shape[1:-1])
         planes, rows, columns = (self.taps * np.array(dilation)[:, None]).tolist()
         columns = [column - padding[2][0] for column in columns]
         # For each tap, the bytes of an output row, from and to, that read a real column.

@@ -80,7 +80,9 @@ typedef __mmask16 lane_mask;
 QNN_INLINE lane_mask is_less(floats a, floats b) { return X86(cmp_ps_mask)(a, b, _CMP_LT_OQ); }
 QNN_INLINE lane_mask is_at_most(floats a, floats b) { return X86(cmp_ps_mask)(a, b, _CMP_LE_OQ); }
 QNN_INLINE lane_mask is_equal(floats a, floats b) { return X86(cmp_ps_mask)(a, b, _CMP_EQ_OQ); }
-QNN_INLINE lane_mask is_nan(floats x) { return X86(cmp_ps_mask)(x, x, _CMP_UNORD_Q); }
+QNN_INLINE lane_mask is_either_nan(floats a, floats b) {
+  return X86(cmp_ps_mask)(a, b, _CMP_UNORD_Q);
+}
 QNN_INLINE lane_mask is_less_int(ints a, ints b) {
   return X86(cmplt_epi32_mask)((__m512i)a, (__m512i)b);
 }
@@ -94,21 +96,26 @@ typedef ints lane_mask;
 QNN_INLINE lane_mask is_less(floats a, floats b) { return a < b; }
 QNN_INLINE lane_mask is_at_most(floats a, floats b) { return a <= b; }
 QNN_INLINE lane_mask is_equal(floats a, floats b) { return a == b; }
-QNN_INLINE lane_mask is_nan(floats x) { return x != x; }
 QNN_INLINE lane_mask is_less_int(ints a, ints b) { return a < b; }
 QNN_INLINE lane_mask first_lanes(ptrdiff_t count) { return lane_numbers() < (int32_t)count; }
 #ifdef X86
+QNN_INLINE lane_mask is_either_nan(floats a, floats b) {
+  return (ints)X86(cmp_ps)(a, b, _CMP_UNORD_Q);
+}
 QNN_INLINE bool any_lane(lane_mask mask) { return X86(movemask_ps)((floats)mask); }
 QNN_INLINE floats choose(lane_mask mask, floats if_set, floats if_clear) {
   return X86(blendv_ps)(if_clear, if_set, (floats)mask);
 }
 #else
+QNN_INLINE lane_mask is_either_nan(floats a, floats b) { return (a != a) | (b != b); }
 QNN_INLINE bool any_lane(lane_mask mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 QNN_INLINE floats choose(lane_mask mask, floats if_set, floats if_clear) {
   return (floats)((mask & (ints)if_set) | (~mask & (ints)if_clear));
 }
 #endif
 #endif
+
+QNN_INLINE lane_mask is_nan(floats x) { return is_either_nan(x, x); }
 
 // `fused` is a * b + c. `lesser` and `greater` give `b` where the two are equal or either is NaN.
 // `round_even` rounds to a whole number, with ties to even.
@@ -130,7 +137,12 @@ QNN_INLINE floats fused(floats a, floats b, floats c) { return vfmaq_f32(c, a, b
 QNN_INLINE floats square_root(floats x) { return vsqrtq_f32(x); }
 QNN_INLINE floats round_even(floats x) { return vrndnq_f32(x); }
 #else
-QNN_INLINE floats fused(floats a, floats b, floats c) {
+#ifdef __FP_FAST_FMAF
+QNN_INLINE
+#else  // each lane is a call anyway, and inlined they would be most of the library
+static __attribute__((noinline, unused))
+#endif
+floats fused(floats a, floats b, floats c) {
   EACH_LANE c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
   return c;
 }

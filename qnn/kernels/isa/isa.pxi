@@ -14,6 +14,7 @@ cdef class InstructionSet:
     cdef readonly str name
     cdef readonly bint supported
     cdef readonly tuple gemm, depthwise
+    cdef readonly object float_tile
 
 
 cdef object gemm_geometry(const qnn_gemm_kernel* tile):
@@ -48,5 +49,7 @@ def instruction_sets():
             [gemm_geometry(&isa.table.gemm[element]) for element in range(<int>QNN_ELEMENTS)])
         isa.depthwise = tuple(
             [depthwise_geometry(&isa.table.depthwise[element]) for element in range(2)])
+        tile = isa.table.floats.gemm
+        isa.float_tile = SimpleNamespace(rows=tile.rows, columns=tile.columns, lanes=tile.lanes)
         sets.append(isa)
     return sets

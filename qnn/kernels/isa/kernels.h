@@ -6,7 +6,7 @@
 #define QNN_KERNELS_H
 
 #include "../rows/names.h"
-#include "tiles.h"
+#include "float_tiles.h"
 
 #define QNN_SPARE_BYTES 128
 
@@ -66,12 +66,6 @@ typedef struct {
   int32_t low, high;
 } qnn_limits;
 
-// Bilinear resizing blends values that have 7 fractional bits, with weights that have 15:
-// first + (((second - first) * weight + 2^14) >> 15).
-typedef struct {
-  ptrdiff_t first, second, weight;
-} qnn_blend;
-
 // Row i of the output is column i of the input.
 typedef void (*qnn_transpose)(uint8_t *output, ptrdiff_t output_stride, const uint8_t *input,
                               ptrdiff_t input_stride, ptrdiff_t rows, ptrdiff_t columns);
@@ -97,6 +91,7 @@ typedef void (*qnn_transpose)(uint8_t *output, ptrdiff_t output_stride, const ui
 typedef struct {
   qnn_gemm_kernel gemm[QNN_ELEMENTS];
   qnn_depthwise_kernel depthwise[2];
+  qnn_float_layers floats;
   qnn_winograd_input winograd_input;
   qnn_winograd_output winograd_output;
   void (*max_window)(uint8_t *output, const uint8_t *input, const qnn_window *);

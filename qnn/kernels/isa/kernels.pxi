@@ -12,9 +12,6 @@ cdef extern from "kernels/isa/kernels.h" nogil:
     ctypedef void (*qnn_row_kernel)(
         uint8_t*, const uint8_t*, const uint8_t*, ptrdiff_t, const void*) noexcept nogil
 
-    ctypedef struct qnn_blend:
-        ptrdiff_t first, second, weight
-
     ctypedef struct qnn_affine:
         float scale
         uint8_t zero_point, flip
@@ -30,6 +27,7 @@ cdef extern from "kernels/isa/kernels.h" nogil:
     ctypedef struct qnn_kernels:
         qnn_gemm_kernel* gemm
         qnn_depthwise_kernel* depthwise
+        qnn_float_layers floats
         void (*winograd_input)(
             uint8_t*, ptrdiff_t, const uint8_t*, const ptrdiff_t*, ptrdiff_t) noexcept nogil
         void (*winograd_output)(

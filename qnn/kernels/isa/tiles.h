@@ -138,6 +138,12 @@ typedef struct {
   ptrdiff_t row_stride, column_stride;
 } qnn_window;
 
+// Bilinear resizing blends values that have 7 fractional bits, with weights that have 15:
+// first + (((second - first) * weight + 2^14) >> 15).
+typedef struct {
+  ptrdiff_t first, second, weight;
+} qnn_blend;
+
 // The output transform reads 36 rows of int32 sums, in whole vectors, and writes up to 4 x 4
 // pixels.
 typedef void (*qnn_winograd_output)(uint8_t *output, const qnn_window *, const uint8_t *sums,

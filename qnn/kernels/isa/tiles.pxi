@@ -67,3 +67,6 @@ cdef extern from "kernels/isa/tiles.h" nogil:
 
     ctypedef struct qnn_window:
         ptrdiff_t rows, columns, channels, row_stride, column_stride
+
+    ctypedef struct qnn_blend:
+        ptrdiff_t first, second, weight

@@ -72,22 +72,25 @@ cdef class ConvolutionStep(PanelStep):
                     placed += 1
                 pixel = pixel + 1 if pixel + 1 < self.pixels else 0
 
-    cdef void prepare(self, const Context* context, Block* block) noexcept nogil:
+    cdef inline void list_block(self, const Context* context, Block* block) noexcept nogil:
         cdef ptrdiff_t* outputs = <ptrdiff_t*>context.scratch
-        cdef ptrdiff_t* inputs = outputs + self.block_rows
+        self.list_rows(block.at, block.rows, outputs, outputs + self.block_rows)
+        block.kind_starts[0], block.kind_starts[self.kinds] = 0, block.rows
+        if self.pixel_kinds:
+            self.sort_rows(block.first, block.rows, outputs, block.kind_starts)
+
+    cdef void prepare(self, const Context* context, Block* block) noexcept nogil:
+        cdef ptrdiff_t* inputs = <ptrdiff_t*>context.scratch + self.block_rows
         cdef const uint8_t* whole = self.operand(context, 1) + block.at.offsets[1]
         cdef uint8_t* copy = context.scratch + self.copy_start
         cdef uint8_t* marks = context.scratch + self.marks_start
-        self.list_rows(block.at, block.rows, outputs, inputs)
+        self.list_block(context, block)
         if self.input_size == 2:
             self.kernels.widen(copy, whole, NULL, inputs[block.rows - 1] // 2 + self.reach, NULL)
         elif self.tile.split:
             block.split.whole, block.split.small, block.split.marks = whole, copy, marks
             if not self.tile.split(copy, marks, whole, inputs[block.rows - 1] + self.reach):
                 block.split.marks = NULL
-        block.kind_starts[0], block.kind_starts[self.kinds] = 0, block.rows
-        if self.pixel_kinds:
-            self.sort_rows(block.first, block.rows, outputs, block.kind_starts)
 
     cdef void multiply(self, const Context* context, const Block* block, const Panel* panel,
                        bint is_last) noexcept nogil:

@@ -54,7 +54,7 @@ def _is_channel_slice(x: View, unit: int) -> bool:
     return x.shape[-1] <= pixels.strides[0] <= 4 * x.shape[-1]
 
 
-def _tap_offsets(grid: Shape, dilation: Shape, strides: Shape) -> list[int]:
+def tap_offsets(grid: Shape, dilation: Shape, strides: Shape) -> list[int]:
     offsets = [0]
     for size, step, stride in zip(grid, dilation, strides, strict=False):
         offsets = [offset + tap * step * stride for offset in offsets for tap in range(size)]
@@ -82,6 +82,34 @@ def _padding_taps(
     kinds, pixel_kinds = np.unique(masks.ravel(), return_inverse=True)
     pays = np.bitwise_count(masks).mean() >= SMALLEST_SKIP_SHARE * taps
     return (len(kinds), int(pays and len(kinds) <= native.MAX_PIXEL_KINDS)), kinds, pixel_kinds
+
+
+def skipped_taps(
+    geometry: Geometry, x: View, padding: Pairs, result: View
+) -> tuple[Any, ...] | None:
+    """Return the arguments of a step's `skip_zeros`, or None if skipping would not pay."""
+    pixels, inputs = result.shape[1:-1], x.shape[-1] // geometry.groups
+    if math.prod(geometry.kernel) > MASK_BITS or inputs < SHORTEST_SKIP:
+        return None
+    if not any(map(any, padding)) or not 1 < math.prod(pixels) <= MOST_SKIPPING_PIXELS:
+        return None
+    found = derive(_padding_taps, geometry, x.shape[1:-1], padding, pixels)
+    kinds, pays = derive_sizes(itemgetter(0), found)
+    masks, pixel_kinds = (derive(itemgetter(index), found) for index in (1, 2))
+    return (kinds, masks, math.prod(pixels), pixel_kinds) if pays else None
+
+
+def pixel_nest(geometry: Geometry, x: View, result: View) -> tuple[Shape, list[Shape]]:
+    """Return the loops over the result's pixels and the corners of their windows in padded `x`."""
+    corners = x[(slice(None), *(slice(None, None, step) for step in geometry.stride))]
+    pixels = (*(slice(size) for size in result.shape[:-1]), slice(1))
+    return loop_nest(result[pixels], corners[pixels])
+
+
+def block_rows(weight_bytes: int, pixel_bytes: int, pixels: int) -> int:
+    budget = SMALL_BLOCK if weight_bytes <= SMALL_WEIGHTS else LARGE_BLOCK
+    rows = min(max(budget // pixel_bytes, FEWEST_ROWS), MOST_ROWS)
+    return least(round_up(rows, FEWEST_ROWS), pixels)
 
 
 def _block_span(shape: Shape, strides: Shape, rows: int) -> int:
@@ -135,32 +163,16 @@ class Direct:
         return schedule.with_slack(x, self.slack)
 
     def _skipped_taps(self, x: View, padding: Pairs, result: View) -> tuple[Any, ...] | None:
-        """Padding that equals the tile's centre adds nothing to a sum, so its taps can be skipped.
-
-        Return the arguments of the step's `skip_zeros`, or None if that would not pay.
-        """
-        geometry, pixels = self.geometry, result.shape[1:-1]
-        taps, inputs = math.prod(geometry.kernel), x.shape[-1] // geometry.groups
-        if x.unsigned_zero_point != self.centre or taps > MASK_BITS or inputs < SHORTEST_SKIP:
+        """Only padding that equals the tile's centre adds nothing to a sum."""
+        inputs = x.shape[-1] // self.geometry.groups
+        if x.unsigned_zero_point != self.centre or inputs % self.matrix.tile.depth:
             return None
-        if inputs % self.matrix.tile.depth or not any(map(any, padding)):
-            return None
-        if not 1 < math.prod(pixels) <= MOST_SKIPPING_PIXELS:
-            return None
-        found = derive(_padding_taps, geometry, x.shape[1:-1], padding, pixels)
-        kinds, pays = derive_sizes(itemgetter(0), found)
-        masks, pixel_kinds = (derive(itemgetter(index), found) for index in (1, 2))
-        return (kinds, masks, math.prod(pixels), pixel_kinds) if pays else None
-
-    def _block_rows(self, x: View, pixels: int) -> int:
-        budget = SMALL_BLOCK if self.matrix.data.size <= SMALL_WEIGHTS else LARGE_BLOCK
-        rows = min(max(budget // (self.matrix.itemsize * x.shape[-1]), FEWEST_ROWS), MOST_ROWS)
-        return least(round_up(rows, FEWEST_ROWS), pixels)
+        return skipped_taps(self.geometry, x, padding, result)
 
     def _set_runs(self, step: native.ConvolutionStep, x: View, by_tap: bool) -> int:
         """Say what a pixel reads, and return how many bytes that spans."""
         matrix, kernel, dilation = self.matrix, self.geometry.kernel, self.geometry.dilation
-        runs = _tap_offsets(self.run_grid, dilation, x.strides[1:])
+        runs = tap_offsets(self.run_grid, dilation, x.strides[1:])
         patch_offsets = None
         if matrix.patch_groups is not None:
             run, element = np.divmod(matrix.patch_groups * matrix.tile.depth, matrix.run_length)
@@ -169,7 +181,7 @@ class Direct:
         run_bytes = matrix.itemsize * matrix.run_length
         if by_tap:  # the same bytes in shorter runs, so that a tile can skip each by itself
             run_bytes = run_bytes * len(runs) // math.prod(kernel)
-            runs = _tap_offsets(kernel, dilation, x.strides[1:])
+            runs = tap_offsets(kernel, dilation, x.strides[1:])
         runs = [matrix.itemsize * offset for offset in runs]
         step.set_runs(runs, run_bytes, matrix.patch_starts, patch_offsets, reach)
         return reach
@@ -179,11 +191,9 @@ class Direct:
     ) -> None:
         matrix, skipped = self.matrix, self._skipped_taps(x, padding, result)
         x = self._readable(schedule, x, padding)
-        corners = x[(slice(None), *(slice(None, None, step) for step in self.geometry.stride))]
-        pixels = (*(slice(size) for size in result.shape[:-1]), slice(1))
-        shape, strides = loop_nest(result[pixels], corners[pixels])
-
-        rows, cycles = self._block_rows(x, math.prod(shape)), self.cycles(result)
+        shape, strides = pixel_nest(self.geometry, x, result)
+        rows = block_rows(matrix.data.size, matrix.itemsize * x.shape[-1], math.prod(shape))
+        cycles = self.cycles(result)
         costs = (cycles, matrix.data.size / BYTES_PER_CYCLE, 2 * x.size / BYTES_PER_CYCLE)
         tile = matrix.tile
         parameters = with_spare_lanes(parameters, tile.lanes)

@@ -38,12 +38,13 @@ cdef class PanelStep(Step):
 
     def __init__(self, isa, matrix, requantization, shape, strides, blocks, costs):
         """`blocks` is the most rows in one, and the multiple at which they are cut."""
-        self.tile = &self.kernels.gemm[<int>matrix.element]
+        if requantization is not None:  # a float layer has neither
+            self.tile = &self.kernels.gemm[<int>matrix.element]
+            self.requantization = self.keep_requantization(requantization)
         self.weights = <uint8_t*>self.keep(matrix.data, np.uint8)
         self.panels = <Panel*>self.keep(matrix.panels, np.intp)
         self.panel_count = len(matrix.panels)
         self.channels = self.channels_of(Span(0, self.panel_count)).end
-        self.requantization = self.keep_requantization(requantization)
         self.set(&self.rows, set_loop(self, &self.loop, shape, strides))
         self.set(&self.block_rows, blocks[0])
         self.row_unit = blocks[1]

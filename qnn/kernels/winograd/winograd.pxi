@@ -32,12 +32,13 @@ cdef class WinogradStep(PanelStep):
             self.set(&self.pixels[point],
                      (point // 6 - top) * pixel_strides[0] + (point % 6 - left) * pixel_strides[1])
 
-    def set_blocks(self, tiles):
-        self.tile_bytes = 2 * round_up(self.depth, QNN_WINOGRAD_CHANNELS)
-        self.sum_bytes = 4 * self.tile.columns
+    def set_blocks(self, tiles, tile_bytes, sum_bytes):
+        """At each point, a tile has `tile_bytes` of inputs and `sum_bytes` of a panel's sums."""
+        self.tile_bytes, self.sum_bytes = tile_bytes, sum_bytes
         tables = (2 * tiles * sizeof(ptrdiff_t) + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE
         # An odd number of cache lines keeps the 36 points in different cache sets.
-        point = tiles * self.tile_bytes // (2 * CACHE_LINE) * (2 * CACHE_LINE) + CACHE_LINE
+        point = (tiles * tile_bytes + CACHE_LINE - 1) // (2 * CACHE_LINE) * (2 * CACHE_LINE)
+        point += CACHE_LINE
         self.set(&self.table_bytes, tables)
         self.set(&self.point_bytes, point)
         self.need_scratch(tables + 36 * point + tiles * (36 * self.sum_bytes + CACHE_LINE))
@@ -46,30 +47,36 @@ cdef class WinogradStep(PanelStep):
         """`products` is the bias that pairing asks for, as [panel][point][column]."""
         self.paired_bytes, self.pair_products = 2 * words, <int32_t*>self.keep(products, np.int32)
 
+    cdef inline const ptrdiff_t* pixels_at(self, const Position* at, const uint8_t* input,
+                                           ptrdiff_t* border) noexcept nogil:
+        """Return where a tile's pixels lie from `input` on. A tile with padding uses `border`."""
+        cdef ptrdiff_t top = 4 * at.index[1] - self.top, left = 4 * at.index[2] - self.left, y, x
+        if top >= 0 and left >= 0 and top + 6 <= self.height and left + 6 <= self.width:
+            return self.pixels
+        for y in range(6):
+            for x in range(6):
+                if 0 <= top + y < self.height and 0 <= left + x < self.width:
+                    border[6 * y + x] = self.pixels[6 * y + x]
+                else:
+                    border[6 * y + x] = <uintptr_t>self.padding - <uintptr_t>input
+        return border
+
+    cdef void transform_input(self, uint8_t* transformed, const uint8_t* input,
+                              const ptrdiff_t* pixels) noexcept nogil:
+        self.kernels.winograd_input(transformed, self.point_bytes, input, pixels, self.depth)
+
     cdef void prepare(self, const Context* context, Block* block) noexcept nogil:
         cdef ptrdiff_t* offsets = <ptrdiff_t*>context.scratch
         cdef Position at = block.at
         cdef ptrdiff_t border[36]
-        cdef const ptrdiff_t* pixels
         cdef const uint8_t* input
-        cdef ptrdiff_t index, top, left, y, x
+        cdef ptrdiff_t index
         for index in range(block.rows):
             offsets[index] = index * self.tile_bytes
             offsets[self.block_rows + index] = index * (36 * self.sum_bytes + CACHE_LINE)
             input = self.operand(context, 1) + at.offsets[1]
-            top, left = 4 * at.index[1] - self.top, 4 * at.index[2] - self.left
-            pixels = self.pixels
-            if top < 0 or left < 0 or top + 6 > self.height or left + 6 > self.width:
-                pixels = border
-                for y in range(6):
-                    for x in range(6):
-                        if 0 <= top + y < self.height and 0 <= left + x < self.width:
-                            border[6 * y + x] = self.pixels[6 * y + x]
-                        else:
-                            border[6 * y + x] = <uintptr_t>self.padding - <uintptr_t>input
-            self.kernels.winograd_input(
-                context.scratch + self.table_bytes + index * self.tile_bytes, self.point_bytes,
-                input, pixels, self.depth)
+            self.transform_input(context.scratch + self.table_bytes + offsets[index], input,
+                                 self.pixels_at(&at, input, border))
             advance(&self.loop, &at, 1)
 
     cdef inline uint8_t* sums(self, const Context* context) noexcept nogil:
@@ -104,22 +111,28 @@ cdef class WinogradStep(PanelStep):
             min(4, self.output_width - 4 * at.index[2]),
             channels, self.loop.strides[1][0] // 4, self.loop.strides[2][0] // 4)
 
+    cdef void transform_output(self, const Context* context, const Position* at,
+                               const Panel* panel, const uint8_t* sums) noexcept nogil:
+        cdef qnn_requantization requantization = from_channel(self.requantization, panel.channel)
+        cdef qnn_window window = self.window_at(at, panel.columns)
+        self.kernels.winograd_output(self.operand(context, 0) + at.offsets[0] + panel.channel,
+                                     &window, sums, self.sum_bytes, &requantization)
+
     cdef void transform_outputs(self, const Context* context, const Block* block,
                                 const Panel* panel) noexcept nogil:
         cdef const ptrdiff_t* sum_rows = <ptrdiff_t*>context.scratch + self.block_rows
-        cdef qnn_requantization requantization = from_channel(self.requantization, panel.channel)
-        cdef qnn_window window
         cdef Position at = block.at
         cdef ptrdiff_t tile
         for tile in range(block.rows):
-            window = self.window_at(&at, panel.columns)
-            self.kernels.winograd_output(
-                self.operand(context, 0) + at.offsets[0] + panel.channel, &window,
-                self.sums(context) + sum_rows[tile], self.sum_bytes, &requantization)
+            self.transform_output(context, &at, panel, self.sums(context) + sum_rows[tile])
             advance(&self.loop, &at, 1)
 
     cdef void finish_block(self, const Context* context, const Block* block,
                            Span channels) noexcept nogil:
+        self.finish_tiles(context, block, self.channels, channels)
+
+    cdef void finish_tiles(self, const Context* context, const Block* block, ptrdiff_t pixel_bytes,
+                           Span done) noexcept nogil:
         cdef qnn_window window
         cdef Position at = block.at
         cdef ptrdiff_t tiles, y, pixels, remaining = block.rows
@@ -129,6 +142,6 @@ cdef class WinogradStep(PanelStep):
             pixels = min(4 * tiles, self.output_width - 4 * at.index[2])
             for y in range(window.rows):
                 self.finish_pixels(
-                    context, at.offsets[0] + y * window.row_stride, pixels, self.channels, channels)
+                    context, at.offsets[0] + y * window.row_stride, pixels, pixel_bytes, done)
             advance(&self.loop, &at, tiles)
             remaining -= tiles

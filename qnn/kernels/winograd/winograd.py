@@ -36,7 +36,7 @@ INPUT_CYCLES, OUTPUT_CYCLES, ROW_CYCLES = 5, 13, 4
 NEAR_WEIGHTS, NEAR_RATE, FAR_RATE = 2 << 20, 16, 5
 
 
-def _tile_grid(result: View) -> tuple[int, int, int]:
+def tile_grid(result: View) -> tuple[int, int, int]:
     return result.shape[0], ceil_div(result.shape[1], 4), ceil_div(result.shape[2], 4)
 
 
@@ -52,7 +52,7 @@ def _pairs(tile: "native.GemmTile", inputs: int) -> bool:
 
 def estimate(isa: native.InstructionSet, inputs: int, result: View) -> tuple[float, float, float]:
     """Return the cycles of the whole layer, of reading the weights once, and of the inputs."""
-    tile, tiles = isa.gemm[1], math.prod(_tile_grid(result))
+    tile, tiles = isa.gemm[1], math.prod(tile_grid(result))
     outputs = round_up(result.shape[-1], tile.lanes)
     weights = POINTS * inputs * outputs
     multiplying = tiles * weights / tile.multiply_adds_per_cycle
@@ -116,7 +116,7 @@ class Winograd:
         inputs, tile = x.shape[-1], self.matrix.tile
         read = round_up(self.matrix.run_length, native.WINOGRAD_CHANNELS)
         x = schedule.with_slack(schedule.contiguous(x), read - inputs)
-        grid, costs = _tile_grid(result), estimate(self.isa, inputs, result)
+        grid, costs = tile_grid(result), estimate(self.isa, inputs, result)
         tiles = least(_block_tiles(tile, inputs, result.shape[-1]), math.prod(grid))
         step = native.WinogradStep(
             self.isa,
@@ -131,7 +131,7 @@ class Winograd:
         border = np.full(read, x.unsigned_zero_point, np.uint8)
         image = (*x.shape[1:3], self.matrix.run_length)
         step.set_image(image, x.strides[1:3], corner, result.shape[1:3], border)
-        step.set_blocks(tiles)
+        step.set_blocks(tiles, 2 * read, 4 * tile.columns)
         shape = f"{tile.rows}x{tile.columns}"
         if self.pair_products is not None:
             shape = "paired"

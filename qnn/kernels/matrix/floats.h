@@ -1,0 +1,169 @@
+// The float matrix tile: each input is broadcast, and multiplies a few vectors of weights.
+
+#define STRIP_VECTORS (FLOAT_REGISTERS / 8)
+#define STRIP_COLUMNS (STRIP_VECTORS * FLOAT_LANES)
+#define PANEL_VECTORS (QNN_FLOAT_PANEL / FLOAT_LANES)
+// Two pipes with a latency of four cycles need eight sums, so narrower tiles are taller.
+#ifdef FLOATS_portable
+#define WIDE_ROWS 2
+#define NARROW_ROWS 2
+#else
+#define WIDE_ROWS 6
+#define NARROW_ROWS 8
+#endif
+#define TILE_ROWS(vectors) ((vectors) == STRIP_VECTORS ? WIDE_ROWS : NARROW_ROWS)
+
+typedef struct {
+  const uint8_t *weights;
+  ptrdiff_t column, last_lanes;  // the first column, and those of the last vector
+  ptrdiff_t step, strip_step;    // to the weights of the next input, and of the next strip
+  uintptr_t ahead, ahead_step;   // what to prefetch, and how fast
+} strip;
+
+// Return whether any finished sum is NaN. Looking is cheaper than making each one canonical.
+QNN_INLINE bool multiply_tile(const qnn_float_gemm_args *a, strip *s, ptrdiff_t row, const int rows,
+                              const int vectors) {
+  floats acc[NARROW_ROWS][PANEL_VECTORS];
+  const uint8_t *input[NARROW_ROWS];
+  uint8_t *const output = a->output + 4 * s->column;
+  const ptrdiff_t last_lanes = s->last_lanes;
+#define EACH_SUM                                       \
+  QNN_UNROLL for (int r = 0; r < rows; r++) QNN_UNROLL \
+    for (int v = 0; v < vectors; v++)
+#define LANES_OF(v) (v < vectors - 1 ? FLOAT_LANES : last_lanes)
+  if (a->bias) {
+    EACH_SUM acc[r][v] = load_floats(a->bias + s->column + v * FLOAT_LANES);
+  } else {
+    EACH_SUM acc[r][v] =
+        load_some(output + a->output_rows[row + r] + v * VECTOR_BYTES, LANES_OF(v));
+  }
+  QNN_UNROLL for (int r = 0; r < rows; r++)
+    input[r] = a->input + a->input_rows[row + r];
+
+  const uint8_t *weights = s->weights;
+  const ptrdiff_t step = s->step, ahead_step = s->ahead_step;
+  uintptr_t ahead = s->ahead;
+  for (ptrdiff_t run = 0; run < a->run_count; run++) {
+    if (a->zero_runs >> (run & 31) & 1) {
+      weights += a->run_length * step;
+      continue;
+    }
+    const ptrdiff_t end = a->run_offsets[run] + 4 * a->run_length;
+    for (ptrdiff_t k = a->run_offsets[run]; k != end; k += 4, weights += step) {
+      floats w[PANEL_VECTORS];
+      QNN_UNROLL for (int v = 0; v < vectors; v++) {
+        w[v] = load_floats(weights + v / STRIP_VECTORS * s->strip_step +
+                           v % STRIP_VECTORS * VECTOR_BYTES);
+      }
+      if (vectors == STRIP_VECTORS && rows > 2) {
+        __builtin_prefetch((const void *)ahead, 0, 2);
+        if (STRIP_COLUMNS > 16) __builtin_prefetch((const void *)(ahead + 64), 0, 2);
+        ahead += ahead_step;
+      }
+      EACH_SUM acc[r][v] = fused(load_splat(input[r] + k), w[v], acc[r][v]);
+    }
+  }
+  s->ahead = ahead;
+
+  lane_mask nans = {0};
+  if (a->bounds) {
+    QNN_UNROLL for (int i = 0; i < rows * vectors; i += 2) {
+      const int j = i + 1 < rows * vectors ? i + 1 : i;
+      nans |= is_either_nan(acc[i / vectors][i % vectors], acc[j / vectors][j % vectors]);
+    }
+    if (a->bounds->low > -INFINITE) {
+      const floats low = splat(a->bounds->low);
+      EACH_SUM acc[r][v] = greater(low, acc[r][v]);
+    }
+    if (a->bounds->high < INFINITE) {
+      const floats high = splat(a->bounds->high);
+      EACH_SUM acc[r][v] = lesser(high, acc[r][v]);
+    }
+  }
+  uint8_t *outputs[NARROW_ROWS];
+  QNN_UNROLL for (int r = 0; r < rows; r++)
+    outputs[r] = output + a->output_rows[row + r];
+  if (last_lanes == FLOAT_LANES) {
+    EACH_SUM store_floats(outputs[r] + v * VECTOR_BYTES, acc[r][v]);
+  } else {
+    EACH_SUM store_some(outputs[r] + v * VECTOR_BYTES, acc[r][v], LANES_OF(v));
+  }
+  return any_lane(nans);
+#undef EACH_SUM
+#undef LANES_OF
+}
+
+QNN_INLINE bool multiply_strip(const qnn_float_gemm_args *a, strip *s, const int vectors) {
+  const int most = TILE_ROWS(vectors);
+  bool any_nan = false;
+  for (ptrdiff_t row = 0, rows; row < a->rows; row += rows) {
+    // The last two tiles share their rows: a very short one would wait for its own sums.
+    rows = a->rows - row;
+    rows = rows >= most + most / 2 ? most : rows > most ? (rows + 1) / 2 : rows;
+#define TILE_OF(height)                                                       \
+  case height:                                                                \
+    if (height <= most) any_nan |= multiply_tile(a, s, row, height, vectors); \
+    break
+    switch (rows) {
+      TILE_OF(1);
+      TILE_OF(2);
+      TILE_OF(3);
+      TILE_OF(4);
+      TILE_OF(5);
+      TILE_OF(6);
+      TILE_OF(7);
+      TILE_OF(8);
+    }
+#undef TILE_OF
+  }
+  return any_nan;
+}
+
+static void make_canonical(const qnn_float_gemm_args *a) {
+  for (ptrdiff_t row = 0; row < a->rows; row++) {
+    uint8_t *output = a->output + a->output_rows[row];
+    FOR_EACH_VECTOR(a->columns, FLOAT_LANES,
+                    store_some(output + 4 * i, canonical(load_some(output + 4 * i, n)), n));
+  }
+}
+
+QNN_INLINE strip strip_at(const qnn_float_gemm_args *a, ptrdiff_t column, ptrdiff_t vectors) {
+  strip s = {.column = column};
+  s.last_lanes = at_most(a->columns - column - (vectors - 1) * FLOAT_LANES, FLOAT_LANES);
+  s.step = a->weight_stride ? a->weight_stride : at_most(vectors, STRIP_VECTORS) * VECTOR_BYTES;
+  s.strip_step = 4 * STRIP_COLUMNS * (a->weight_stride ? 1 : a->depth);
+  s.weights = a->weights + column / STRIP_COLUMNS * s.strip_step + a->first_input * s.step;
+  s.ahead = (uintptr_t)s.weights;
+  if (a->prefetches) {
+    // Next come the same inputs of the next strip, or the next inputs of the first, or a new panel.
+    const ptrdiff_t end = a->first_input + a->run_count * a->run_length;
+    s.ahead = column + STRIP_COLUMNS < a->columns ? s.ahead + s.strip_step
+              : end < a->depth                    ? (uintptr_t)a->weights + end * s.step
+                                                  : s.ahead + (end - a->first_input) * s.step;
+    s.ahead_step = (uint32_t)(s.step * WIDE_ROWS + a->rows - 1) / (uint32_t)a->rows;
+  }
+  return s;
+}
+
+static void float_gemm(const qnn_float_gemm_args *a) {
+  bool any_nan = false;
+  ptrdiff_t column = 0;
+  // One row has enough sums to keep up with memory only across several strips.
+  if (PANEL_VECTORS > STRIP_VECTORS && a->rows == 1) {
+    for (; column + QNN_FLOAT_PANEL <= a->columns; column += QNN_FLOAT_PANEL) {
+      strip s = strip_at(a, column, PANEL_VECTORS);
+      any_nan |= multiply_tile(a, &s, 0, 1, PANEL_VECTORS);
+    }
+  }
+  for (; column < a->columns; column += STRIP_COLUMNS) {
+    const int vectors = (at_most(a->columns - column, STRIP_COLUMNS) - 1) / FLOAT_LANES + 1;
+    strip s = strip_at(a, column, vectors);
+    if (vectors == 1) any_nan |= multiply_strip(a, &s, 1);
+    if (vectors == 2) any_nan |= multiply_strip(a, &s, 2);
+#if STRIP_VECTORS == 4
+    if (vectors == 3) any_nan |= multiply_strip(a, &s, 3);
+    if (vectors == 4) any_nan |= multiply_strip(a, &s, 4);
+#endif
+  }
+  if (any_nan) make_canonical(a);
+}

@@ -1,0 +1,45 @@
+// The element-wise part of a step of an LSTM or a GRU.
+
+QNN_INLINE floats within(floats x, float limit) { return clamped(x, splat(-limit), splat(limit)); }
+
+// A short vector takes the same code as a whole one: the functions here are long.
+#define FOR_EACH_UNIT(cell)                                                          \
+  for (ptrdiff_t i = 0, n; n = at_most(cell.units - i, FLOAT_LANES), i < cell.units; \
+       i += FLOAT_LANES)
+#define SUM(gate) load_some(sums + gate * p.units + i, n)
+
+static void lstm_cell(float *hidden, float *cell, const float *sums, const qnn_cell *parameters) {
+  const qnn_cell p = *parameters;
+  // Two loops, because one would be a single long chain that the CPU cannot overlap with the next.
+  FOR_EACH_UNIT(p) {
+    const floats admitted = sigmoid_of(within(SUM(0), p.clip)) * tanh_of(within(SUM(3), p.clip));
+    const floats c = fused(sigmoid_of(within(SUM(2), p.clip)), load_some(cell + i, n), admitted);
+    store_some(cell + i, canonical(within(c, p.cell_clip)), n);
+  }
+  FOR_EACH_UNIT(p) {
+    const floats h = sigmoid_of(within(SUM(1), p.clip)) * tanh_of(load_some(cell + i, n));
+    store_some(hidden + i, canonical(h), n);
+  }
+}
+
+static void gru_gates(float *product, float *sums, const float *memory,
+                      const qnn_cell *parameters) {
+  const qnn_cell p = *parameters;
+  FOR_EACH_UNIT(p) {
+    store_some(product + i, sigmoid_of(within(SUM(1), p.clip)) * load_some(memory + i, n), n);
+    store_some(sums + i, sigmoid_of(within(SUM(0), p.clip)), n);
+  }
+}
+
+static void gru_update(float *hidden, const float *sums, const float *addend,
+                       const qnn_cell *parameters) {
+  const qnn_cell p = *parameters;
+  FOR_EACH_UNIT(p) {
+    const floats candidate =
+        tanh_of(within(addend ? SUM(2) + load_some(addend + i, n) : SUM(2), p.clip));
+    const floats h = fused(SUM(0), load_some(hidden + i, n), (1 - SUM(0)) * candidate);
+    store_some(hidden + i, canonical(h), n);
+  }
+}
+
+#undef SUM

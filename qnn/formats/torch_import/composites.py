@@ -14,12 +14,12 @@ from qnn.formats.torch_import.sizes import broadcast_shape, symbolic, torch
 aten = torch.ops.aten
 
 _SIZE_BLIND = """
-    __and__ __iand__ __ior__ __ixor__ __or__ __xor__ absolute adjoint arctan argsort clip concat
-    concatenate divide fliplr flipud greater greater_equal grid_sampler hstack is_nonzero isfinite
-    less less_equal linalg_matmul linalg_norm mH mT moveaxis movedim multiply negative
-    not_equal numpy_T pairwise_distance row_stack selu special_erf special_expit special_expm1
-    special_log1p special_log_softmax special_logsumexp special_round special_softmax square
-    subtract swapaxes swapdims true_divide vstack
+    __and__ __iand__ __ior__ __ixor__ __or__ __xor__ absolute adjoint arctan argsort atleast_1d
+    atleast_2d atleast_3d clip concat concatenate divide dstack fliplr flipud greater greater_equal
+    grid_sampler hstack is_nonzero isfinite less less_equal linalg_matmul linalg_norm mH mT moveaxis
+    movedim multiply negative not_equal numpy_T pairwise_distance row_stack selu special_erf
+    special_expit special_expm1 special_log1p special_log_softmax special_logsumexp special_round
+    special_softmax square subtract swapaxes swapdims true_divide vstack
 """
 SIZE_BLIND = frozenset(_SIZE_BLIND.split())
 
@@ -107,6 +107,21 @@ def _cosine_similarity(x: Any, y: Any, axis: int, epsilon: float) -> Any:
     return (x * y).sum(axis)
 
 
+def _tensordot(x: Any, y: Any, left: Sequence[int], right: Sequence[int]) -> Any:
+    summed = {b % y.ndim: a % x.ndim for a, b in zip(left, right, strict=True)}
+    labels = [summed.get(axis, x.ndim + axis) for axis in range(y.ndim)]
+    kept = [label for label in (*range(x.ndim), *labels) if label not in summed.values()]
+    return torch.einsum(x, range(x.ndim), y, labels, kept)
+
+
+def _diff(x: Any, order: int, axis: int, before: Any, after: Any) -> Any:
+    x = torch.cat([part for part in (before, x, after) if part is not None], axis)
+    for _ in range(order):
+        later, earlier = aten.slice(x, axis, 1), aten.slice(x, axis, 0, -1)
+        x = later ^ earlier if x.dtype == torch.bool else later - earlier
+    return x
+
+
 def _one_hot(x: Any, classes: int) -> Any:
     return (x.unsqueeze(-1) == torch.arange(classes)).long() if classes > 0 else NotImplemented
 
@@ -127,6 +142,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("split", "unsafe_split", "split_with_sizes"), _split),
     "unbind": lambda x, axis: [x.select(axis, index) for index in range(x.size(axis))],
     "cosine_similarity": _cosine_similarity,
+    "diff": _diff,
     "expand_as": lambda x, like: x.expand(like.shape),
     "im2col": _im2col,
     "meshgrid": _meshgrid,
@@ -138,6 +154,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "reshape_as": lambda x, like: x.reshape(like.shape),
     "roll": _roll,
     "tensor_split": _tensor_split,
+    "tensordot": _tensordot,
     "tile": lambda x, counts: x.repeat([1] * (x.ndim - len(counts)) + counts),
     "unflatten": _unflatten,
     "view_as": lambda x, like: x.view(like.shape),

@@ -149,7 +149,10 @@ def max_pool(b: TorchBuilder, x: Any, *args: Any) -> str:
 def average_pool(b: TorchBuilder, x: Any, *args: Any) -> str:
     if args[5:] and args[5] is not None:
         raise ValueError("it has a divisor_override")
-    attrs = {"ceil_mode": int(args[3]), "count_include_pad": int(args[4])}
+    # The qnnpack engine's own kernel counts the padding, whatever it is told.
+    is_bytes = b.op == "avg_pool2d" and b.result.torch_dtype == torch.quint8
+    in_qnnpack = is_bytes and not args[3] and torch.backends.quantized.engine == "qnnpack"
+    attrs = {"ceil_mode": int(args[3]), "count_include_pad": int(args[4] or in_qnnpack)}
     return _spatial(b, "AveragePool", x, _rank(b), **_window(b, *args[:3]), **attrs)
 
 

@@ -100,6 +100,8 @@ EITHER = [
     lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
     lambda x: F.max_pool1d(x.flatten(2), 3, 2),
     lambda x: F.avg_pool2d(x, 3, 2, 1),
+    lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False),
+    lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
     lambda x: F.adaptive_avg_pool2d(x, 1).flatten(1),
     lambda x: F.adaptive_avg_pool2d(x, (3, 4)),
     lambda x: x.mean([2, 3]),

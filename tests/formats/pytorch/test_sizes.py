@@ -61,6 +61,8 @@ FOLLOWED = [
     lambda x: x + 0 if x.size(1) > 1 else x + 0,  # noqa: RUF034 (the decision makes no difference)
     lambda x: x[:, : min(x.size(1), 40)] * max(x.shape) + max(0, 20 - x.size(1)),
     lambda x: x.data.view(x.data.size(0), -1).clamp(max=x.size(1) / 50) + torch.full([1], len(x)),
+    lambda x: torch.hstack([x, x.diff(2, append=x[:, :1].repeat(1, 2))]),
+    lambda x: torch.tensordot(torch.dstack([x, -x]), x, ([1], [-1])),
     pad_in_place,
 ]
 
@@ -102,7 +104,7 @@ GUARDED = [
     (lambda x: x * torch.hann_window(x.size(1)), (8,)),
     (lambda x: x * torch.arange(x.size(1)).sum().item(), (8,)),
     (lambda x: x * x.size(1) if type(x.size(1)) is int else -x, (8,)),
-    (lambda x: x.diff(2), (8,)),
+    (lambda x: torch.kron(x, torch.ones(2)), (8,)),
     (lambda x: x * x.new_tensor(x.size(1) / 2), (8,)),
     (writes_to_a_view_or_a_copy, (8,)),
 ]

@@ -55,7 +55,7 @@ QNN_INLINE void depthwise_tile(const qnn_float_depthwise_args *a, ptrdiff_t pixe
     uint8_t *output = a->output + (pixel - a->first) * pitch + 4 * c;
     lane_mask nans = {0};
     QNN_UNROLL for (int p = 0; p < TILE_PIXELS; p += 2)
-      nans |= is_either_nan(acc[p], acc[p + 1]);
+      nans = with_nans(nans, acc[p], acc[p + 1]);
     if (__builtin_expect(any_lane(nans), 0)) {
       QNN_UNROLL for (int p = 0; p < TILE_PIXELS; p++)
         acc[p] = canonical(acc[p]);

@@ -117,6 +117,15 @@ QNN_INLINE floats choose(lane_mask mask, floats if_set, floats if_clear) {
 
 QNN_INLINE lane_mask is_nan(floats x) { return is_either_nan(x, x); }
 
+// Add to a mask the lanes where either is NaN.
+QNN_INLINE lane_mask with_nans(lane_mask mask, floats a, floats b) {
+#if FLOAT_LANES == 16
+  return X86(kor)(mask, is_either_nan(a, b));  // for `|`, GCC moves both to general registers
+#else
+  return mask | is_either_nan(a, b);
+#endif
+}
+
 // `fused` is a * b + c. `lesser` and `greater` give `b` where the two are equal or either is NaN.
 // `round_even` rounds to a whole number, with ties to even.
 #if defined(X86)

@@ -69,7 +69,7 @@ QNN_INLINE bool multiply_tile(const qnn_float_gemm_args *a, strip *s, ptrdiff_t 
   if (a->bounds) {
     QNN_UNROLL for (int i = 0; i < rows * vectors; i += 2) {
       const int j = i + 1 < rows * vectors ? i + 1 : i;
-      nans |= is_either_nan(acc[i / vectors][i % vectors], acc[j / vectors][j % vectors]);
+      nans = with_nans(nans, acc[i / vectors][i % vectors], acc[j / vectors][j % vectors]);
     }
     if (a->bounds->low > -INFINITE) {
       const floats low = splat(a->bounds->low);
@@ -93,28 +93,27 @@ QNN_INLINE bool multiply_tile(const qnn_float_gemm_args *a, strip *s, ptrdiff_t 
 #undef LANES_OF
 }
 
-QNN_INLINE bool multiply_strip(const qnn_float_gemm_args *a, strip *s, const int vectors) {
+// Each shape is a function: inlined, its inner loop would lose registers to the loops around it.
+typedef bool (*tile_function)(const qnn_float_gemm_args *, strip *, ptrdiff_t row);
+#define DEFINE_TILE(rows, vectors)                                                             \
+  static bool tile_##rows##x##vectors(const qnn_float_gemm_args *a, strip *s, ptrdiff_t row) { \
+    return vectors <= STRIP_VECTORS && rows <= TILE_ROWS(vectors) &&                           \
+           multiply_tile(a, s, row, rows, vectors);                                            \
+  }
+#define NAME_TILE(rows, vectors) [vectors - 1][rows - 1] = tile_##rows##x##vectors,
+#define EACH_HEIGHT(X, v) X(1, v) X(2, v) X(3, v) X(4, v) X(5, v) X(6, v) X(7, v) X(8, v)
+#define EACH_TILE(X) EACH_HEIGHT(X, 1) EACH_HEIGHT(X, 2) EACH_HEIGHT(X, 3) EACH_HEIGHT(X, 4)
+EACH_TILE(DEFINE_TILE)
+static const tile_function tiles[4][8] = {EACH_TILE(NAME_TILE)};
+
+QNN_INLINE bool multiply_strip(const qnn_float_gemm_args *a, strip *s, int vectors) {
   const int most = TILE_ROWS(vectors);
   bool any_nan = false;
   for (ptrdiff_t row = 0, rows; row < a->rows; row += rows) {
     // The last two tiles share their rows: a very short one would wait for its own sums.
     rows = a->rows - row;
     rows = rows >= most + most / 2 ? most : rows > most ? (rows + 1) / 2 : rows;
-#define TILE_OF(height)                                                       \
-  case height:                                                                \
-    if (height <= most) any_nan |= multiply_tile(a, s, row, height, vectors); \
-    break
-    switch (rows) {
-      TILE_OF(1);
-      TILE_OF(2);
-      TILE_OF(3);
-      TILE_OF(4);
-      TILE_OF(5);
-      TILE_OF(6);
-      TILE_OF(7);
-      TILE_OF(8);
-    }
-#undef TILE_OF
+    any_nan |= tiles[vectors - 1][rows - 1](a, s, row);
   }
   return any_nan;
 }
@@ -158,12 +157,7 @@ static void float_gemm(const qnn_float_gemm_args *a) {
   for (; column < a->columns; column += STRIP_COLUMNS) {
     const int vectors = (at_most(a->columns - column, STRIP_COLUMNS) - 1) / FLOAT_LANES + 1;
     strip s = strip_at(a, column, vectors);
-    if (vectors == 1) any_nan |= multiply_strip(a, &s, 1);
-    if (vectors == 2) any_nan |= multiply_strip(a, &s, 2);
-#if STRIP_VECTORS == 4
-    if (vectors == 3) any_nan |= multiply_strip(a, &s, 3);
-    if (vectors == 4) any_nan |= multiply_strip(a, &s, 4);
-#endif
+    any_nan |= multiply_strip(a, &s, vectors);
   }
   if (any_nan) make_canonical(a);
 }

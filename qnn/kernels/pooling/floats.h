@@ -7,7 +7,7 @@ QNN_INLINE floats window_maximum(const uint8_t *input, qnn_window w, ptrdiff_t l
     for (ptrdiff_t x = 0; x < w.columns; x++) {
       const floats pixel = load_some(input + y * w.row_stride + x * w.column_stride, lanes);
       most = greater(most, pixel);
-      nans |= is_nan(pixel);
+      nans = with_nans(nans, pixel, pixel);
     }
   }
   return choose(nans, splat(NOT_A_NUMBER), most);

@@ -117,6 +117,7 @@ class _Rewriter:
         self._producers: dict[str, Node] = {}
         self._aliases: dict[str, str] = {}
         self._conversions: dict[object, str] = {}
+        self._dynamic_conversions: dict[str, tuple[str, ...]] = {}
 
     def run(self) -> bool:
         """Fill `graph`, and say whether any rule applied."""
@@ -215,6 +216,14 @@ class _Rewriter:
         key = node.op, node.inputs[0], parameters, node.attrs.get("output_dtype", 0)
         first = self._conversions.setdefault(key, node.output)
         return None if first == node.output else _identity(first, node)
+
+    def _share_range(self, node: Node) -> Rewrite:
+        """Fused operators each quantize their input, so that query, key and value repeat it."""
+        outputs = self._dynamic_conversions.setdefault(node.inputs[0], node.outputs)
+        if outputs == node.outputs or len(outputs) != len(node.outputs):
+            return None
+        pairs = zip(outputs, node.outputs, strict=True)
+        return [Node("Identity", (first,), (again,), name=node.name) for first, again in pairs]
 
     def _skip_round_trip(self, node: Node) -> Rewrite:
         """Quantizing what was dequantized with the same parameters gives the same integers."""
@@ -376,6 +385,7 @@ _RULES = {
     "Add": (_Rewriter._merge_bias,),
     "Conv": (_Rewriter._merge_pad,),
     "DequantizeLinear": (_Rewriter._merge_duplicate,),
+    "DynamicQuantizeLinear": (_Rewriter._share_range,),
     "Gather": (_Rewriter._slice_one_index,),
     "Gemm": (_Rewriter._make_linear,),
     "Identity": (_Rewriter._skip_identity,),

@@ -120,7 +120,10 @@ class Sizes:
 
     def shape(self, name: str) -> Dims | None:
         self._visit()
-        return self._shape(name) if self._has_shape(name) else None
+        try:
+            return self._shape(name)
+        except MISFITS:
+            return None
 
     def rank(self, name: str) -> int | None:
         return None if (shape := self.shape(name)) is None else len(shape)

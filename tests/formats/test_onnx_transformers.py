@@ -94,3 +94,17 @@ def test_unsupported_forms_are_refused_by_name(domain, inputs, attrs, cause):
     node = make_node("Attention", inputs, ["y"], domain=domain, **attrs)
     with pytest.raises(qnn.ModelError, match=cause):
         graph_from_onnx(make_model([node], {"x": X}, opset=25))
+
+
+def test_fused_products_of_one_input_share_its_quantization():
+    nodes = [
+        make_node(
+            "DynamicQuantizeMatMul", ["x", name, "scale"], [f"y{name}"], domain="com.microsoft"
+        )
+        for name in "qk"
+    ]
+    constants = {"q": bytes_(8, 4), "k": bytes_(8, 6), "scale": np.float32(0.01)}
+    model = make_model(nodes, {"x": X}, constants, outputs=("yq", "yk"))
+    assert_like_onnxruntime(model, {"x": X})
+    ops = [node.op for node in qnn.Model(graph_from_onnx(model)).graph.nodes]
+    assert ops.count("DynamicQuantizeLinear") == 1

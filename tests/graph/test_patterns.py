@@ -128,6 +128,11 @@ def test_a_spelling_becomes_one_node(op, build):
     assert ops(found(build)) == [op]
 
 
+def test_constants_may_be_rounded_to_float16():
+    graph, _ = built(lambda x: x * ((x / float(np.float16(2**0.5)))("Erf") + 1.0) * 0.5)
+    assert ops(simplify(graph)) == ["Gelu"]
+
+
 def test_a_mean_that_is_broadcast_across_the_rows_is_no_centring():
     def build(x):
         centred = x - x.mean(keepdims=0)
@@ -292,6 +297,14 @@ def test_heads_that_are_not_a_plain_split_stay_four_dimensional():
 
     (node,) = (node for node in found(build).nodes if node.op == "Attention")
     assert "q_num_heads" not in node.attrs
+
+
+def test_a_selection_overrides_what_was_added_before_it():
+    def mask(scores):
+        padded = scores + np.float32([0, 0, 0, LOWEST, LOWEST])
+        return scores.apply("Where", np.tri(5, k=-1, dtype=bool), padded, LOWEST)
+
+    assert "Attention" in ops(found(lambda x: attend(x, x, x, mask), x=(1, 2, 5, 4)))
 
 
 def test_a_mask_for_each_sample_of_single_headed_attention():

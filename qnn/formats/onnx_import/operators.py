@@ -3,7 +3,7 @@
 A converter adds the nodes that stand for one operator, the last of which gives its result.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,8 @@ class OnnxOp:
     inputs: list[str]
     outputs: tuple[str, ...]
     attrs: dict[str, Any]
+    shared: MutableMapping[object, str]
+    """Tensors that earlier operators made and that this one may read, by what they hold."""
 
     def __str__(self) -> str:
         return f"{self.op} node {self.name!r}"

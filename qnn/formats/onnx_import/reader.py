@@ -151,6 +151,7 @@ class _Scope:
     names: MutableMapping[str, str] = field(default_factory=dict)
     attributes: dict[str, Any] = field(default_factory=dict)
     depth: int = 0
+    shared: MutableMapping[object, str] = field(default_factory=dict)
 
 
 class OnnxBuilder(GraphBuilder):
@@ -211,7 +212,9 @@ class OnnxBuilder(GraphBuilder):
         domain = domain_of(source.domain)
         opset = scope.opsets.get(domain, 1 if domain else NEWEST_OPSET)
         self.label = name
-        node = OnnxOp(self, self._sizes, opset, source.op_type, name, inputs, (*outputs,), attrs)
+        node = OnnxOp(
+            self, self._sizes, opset, source.op_type, name, inputs, (*outputs,), attrs, scope.shared
+        )
         if not outputs:
             raise ModelError(f"{node} has no output")
         if self._functions and (function := self._function(source)):
@@ -246,7 +249,9 @@ class OnnxBuilder(GraphBuilder):
         # The guards are nodes, so that an enclosing branch guards them in turn.
         for key, test in (("then_branch", "Identity"), ("else_branch", "Not")):
             branch, guard = node.attrs[key], node.step(test, node.inputs[0])
-            scope = replace(outer, names=ChainMap({}, outer.names), depth=outer.depth + 1)
+            scope = replace(
+                outer, names=ChainMap({}, outer.names), depth=outer.depth + 1, shared={}
+            )
             for tensor in branch.initializer:
                 value = read_tensor(tensor, self._path)
                 scope.names[tensor.name] = self.graph.constant(value, _text(tensor.name))

@@ -63,7 +63,11 @@ def _attend(node: OnnxOp, query: str, key: str, value: str, mask: str, bias: str
     _refuse(node, len(node.outputs) > 1, "outputs for a cache")
     _refuse(node, node.attrs.get("do_rotary"), "a rotary embedding inside it")
     if mask:
-        mask = _additive_mask(node, mask, key)
+        shape = node.sizes.shape(key)
+        purpose = mask, shape[:2] if shape else key, node.attrs.get("mask_filter_value")
+        if purpose not in node.shared:  # Every layer has the same mask.
+            node.shared[purpose] = _additive_mask(node, mask, key)
+        mask = node.shared[purpose]
     heads = node.attrs["num_heads"]
     attrs = {"q_num_heads": heads, "kv_num_heads": heads}
     if node.attrs.get("scale"):

@@ -26,8 +26,8 @@ class _Scores(NamedTuple):
     nodes: tuple[Node, ...]
     """From the last to the first, which is the product."""
     scale: float = 1.0
-    added: tuple[str, ...] = ()
-    selection: Selection | None = None
+    masks: tuple[str | Selection, ...] = ()
+    """Tensors that are added and selections, in the order in which they apply."""
 
 
 class _Source(NamedTuple):
@@ -104,13 +104,13 @@ def _back_to_product(finder: Finder, name: str, later: _Scores) -> _Scores | Non
         options.append((scaling[0], scores._replace(scale=scores.scale * scaling[1])))
     elif node.op == "Add" and scores.scale == 1:
         for x, mask in (node.inputs, node.inputs[::-1]):
-            options.append((x, scores._replace(added=(*scores.added, mask))))
-    elif node.op == "Where" and scores.scale == 1 and not scores.selection:
+            options.append((x, scores._replace(masks=(mask, *scores.masks))))
+    elif node.op == "Where" and scores.scale == 1:
         condition, first, second = node.inputs
         for x, other, keeps in ((first, second, True), (second, first, False)):
             if (fill := _number(finder, other)) is not None and fill.item() <= _ABSORBING:
                 selection = Selection(condition, keeps, fill.item())
-                options.append((x, scores._replace(selection=selection)))
+                options.append((x, scores._replace(masks=(selection, *scores.masks))))
     return next(filter(None, (_back_to_product(finder, *option) for option in options)), None)
 
 
@@ -165,11 +165,11 @@ def _replace(finder: Finder, masks: Masks, last: Node, scores: _Scores) -> None:
         return
     if not q[:-2] == k[:-2] == v[:-2] == result[:-2] or result[-2] != q[-2]:
         return  # One of them is broadcast.
-    masked_by = [*scores.added, *(scores.selection or ())[:1]]
+    masked_by = [each if isinstance(each, str) else each.condition for each in scores.masks]
     sources = _source(finder, query, q), _source(finder, key, k, True), _source(finder, value, v)
     found = [source for source in sources if source]
     steps, name = finder.instead_of(last), scores.nodes[-1].name
-    mask = masks.combined(steps, scores.added, scores.selection)
+    mask = masks.combined(steps, scores.masks)
     if len(q) == 3 and 3 in map(sizes.rank, masked_by):  # It may differ between the heads.
         found = [source for source in found if source.heads == 1]
         mask = steps.add("Expand", mask, np.array([1, 1, 1]))

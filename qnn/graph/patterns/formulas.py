@@ -56,6 +56,12 @@ _NORMS: list[tuple[str, Callable[[Formula, float], Formula]]] = [
     ("RMSNormalization", lambda x, eps: x / ((x**2).mean() + eps) ** 0.5),
 ]
 
+# What a model that was saved in float16 holds of the patterns' constants.
+_FROM_FLOAT16 = {
+    float(np.float16(value)): value
+    for value in (math.sqrt(2), math.sqrt(0.5), math.sqrt(2 / math.pi), 0.044715, 1 / 6)
+}
+
 _ARITHMETIC: dict[str, Callable[..., Formula]] = {
     "Add": Formula.__add__,
     "Div": Formula.__truediv__,
@@ -211,7 +217,8 @@ class _FunctionsOf:
             return self._x.lifted(value.astype(np.float64).ravel())
         if value.min() != value.max():
             raise NoFormula
-        return self._x.lifted(value.flat[0].item())
+        number = value.flat[0].item()
+        return self._x.lifted(_FROM_FLOAT16.get(number, number))
 
     def _formula(self, node: Node) -> Formula:
         op, shape = node.op, self._finder.sizes.shape(node.output)

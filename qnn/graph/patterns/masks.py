@@ -31,16 +31,18 @@ class Masks:
         self._finder = finder
         self._smallest: dict[str, str] = {}
 
-    def combined(self, steps: Graph, added: tuple[str, ...], selection: Selection | None) -> str:
-        """Return one additive mask, or the empty string if there is none."""
-        terms = [self.smallest(steps, name) for name in added]
-        if selection:
-            offsets = np.float32(0), np.float32(selection.fill)
-            condition = self.smallest(steps, selection.condition)
-            terms.append(steps.add("Where", condition, *offsets[:: 1 if selection.keeps else -1]))
-        while len(terms) > 1:
-            terms.append(steps.add("Add", terms.pop(), terms.pop()))
-        return terms[0] if terms else ""
+    def combined(self, steps: Graph, changes: tuple[str | Selection, ...]) -> str:
+        """Return one additive mask for these additions and selections, or the empty string."""
+        mask = ""
+        for change in changes:
+            if isinstance(change, str):
+                term = self.smallest(steps, change)
+                mask = steps.add("Add", mask, term) if mask else term
+            else:
+                choices = mask or np.float32(0), np.float32(change.fill)
+                condition = self.smallest(steps, change.condition)
+                mask = steps.add("Where", condition, *choices[:: 1 if change.keeps else -1])
+        return mask
 
     def smallest(self, steps: Graph, name: str, depth: int = 0) -> str:
         """Return a tensor that broadcasts to this one."""

@@ -71,9 +71,9 @@ def _standard_lstm(b: TFLiteBuilder, op: TFLiteOp, x: str, weights: list[Any]) -
 
     w, r, bias = map(reordered, weights)
     first = (b.add("Reshape", b.real(op[index]), int64([1, -1, units])) for index in (18, 19))
-    inputs = x, w, r, np.concatenate([bias, np.zeros_like(bias)], axis=1), "", *first
+    bias = np.concatenate([bias, np.zeros_like(bias)], axis=1)
     clip = {"cell_clip": op.option("CellClip")} if op.option("CellClip") > 0 else {}
-    y, *states = b.add_many("LSTM", 3, *inputs, hidden_size=units, **clip)
+    y, *states = b.add_many("LSTM", 3, x, w, r, bias, "", *first, hidden_size=units, **clip)
     return b.add("Squeeze", y, int64([1])), *states
 
 

@@ -123,6 +123,22 @@ def test_weights_are_unsigned_and_load_back_onto_the_same_kernels(build, tmp_pat
     assert kernels_of(qnn.load(path), samples[0]) == kernels_of(model, samples[0])
 
 
+@pytest.mark.parametrize("shape", [("n", 12), ("n", 3, 12)])
+def test_dynamic_linear_layers_load_back_as_they_were(shape, tmp_path):
+    def build(add, x):
+        for outputs, bias in ((12, [floats(12)]), (5, [])):
+            integers = bytes_(outputs, 12, dtype=np.int8)
+            weight = add("DequantizeLinear", integers, abs(floats(outputs)) / 100, axis=0)
+            x = add("DynamicLinear", x, weight, *bias)
+        return x
+
+    model, x = float_model(build, x=shape), floats(2, *shape[1:])
+    theirs, reloaded = exported(model, x, tmp_path)
+    np.testing.assert_array_equal(reloaded, model(x))
+    assert kernels_of(qnn.load(tmp_path / "model.onnx"), x) == kernels_of(model, x)
+    assert decibels(reloaded, theirs) > 35
+
+
 def test_the_weights_of_integer_products_are_unsigned_too(tmp_path):
     def build(add, x):
         steps = add("QuantizeLinear", x, np.float32(0.01), np.uint8(128))

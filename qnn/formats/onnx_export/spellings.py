@@ -9,6 +9,7 @@ from string import ascii_lowercase
 
 import numpy as np
 
+from qnn.formats.onnx_import.quantized import DYNAMIC_LINEAR
 from qnn.graph.ir import Graph, Node
 from qnn.graph.ranks import Ranks
 from qnn.operations import evaluate
@@ -54,6 +55,15 @@ def _linear(graph: Graph, node: Node, rank: int | None) -> None:
     product = graph.add("MatMul", x, weight, name=node.name, output="" if bias else node.output)
     if bias:
         graph.add("Add", product, bias, output=node.output)
+
+
+def _dynamic_linear(graph: Graph, node: Node, rank: int | None) -> None:
+    """ONNX quantizes no rows on the fly, so the input stays float. A note tells qnn otherwise."""
+    start = len(graph.nodes)
+    _linear(graph, node, rank)
+    for index, step in enumerate(graph.nodes[start:], start):
+        if step.op in ("Gemm", "MatMul", "Add"):
+            graph.nodes[index] = replace(step, attrs={**step.attrs, "doc_string": DYNAMIC_LINEAR})
 
 
 def _swish(graph: Graph, node: Node, rank: int | None) -> None:
@@ -198,7 +208,7 @@ _SPELLINGS: dict[str, Callable[[Graph, Node, int | None], None]] = {
     "Attention": _attention,
     "ConstantOfShape": _constant_of_shape,
     "DequantizeLinear": _dequantize,
-    "DynamicLinear": _linear,  # ONNX quantizes no rows on the fly, so its input stays float.
+    "DynamicLinear": _dynamic_linear,
     "Linear": _linear,
     "QuantizeLinear": _quantize,
     "Require": _require,

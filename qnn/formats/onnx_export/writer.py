@@ -107,8 +107,9 @@ def _opset(node: Node) -> int:
 
 def _node(node: Node, name: str, opset: int) -> Any:
     declared = onnx.defs.get_schema(node.op, opset).attributes
-    result = onnx.helper.make_node(node.op, node.inputs, node.outputs, name)
     attrs = dict(node.attrs)
+    note = attrs.pop("doc_string", None)
+    result = onnx.helper.make_node(node.op, node.inputs, node.outputs, name, note)
     if node.op == "Split" and not node.input(1):
         attrs["num_outputs"] = len(node.outputs)
     for key, value in attrs.items():

@@ -180,6 +180,23 @@ def _matmul_bits(node: OnnxOp) -> None:
     node.finish("Linear", node.inputs[0], weight, node.input(5))
 
 
+DYNAMIC_LINEAR = "qnn: part of a DynamicLinear"
+"""The note on the Gemm, or the MatMul and the Add, as which qnn exports that layer."""
+
+
+def dynamic_linear(node: OnnxOp) -> None:
+    last = node.graph.nodes[-1] if node.graph.nodes else None
+    if node.op == "Gemm" and node.attrs == {"transB": 1}:
+        node.finish("DynamicLinear", *node.inputs)
+    elif node.op == "MatMul" and node.sizes.rank(node.inputs[1]) == 2:
+        weight = node.step("Transpose", node.inputs[1], perm=(1, 0))
+        node.finish("DynamicLinear", node.inputs[0], weight)
+    elif node.op == "Add" and last and (last.op, last.output) == ("DynamicLinear", node.inputs[0]):
+        node.finish(last.op, *last.inputs, node.inputs[1], name=last.name)
+    else:  # Another tool has changed the layer since.
+        node.keep()
+
+
 STANDARD: dict[str, Converter] = {
     "QLinearConv": _conv,
     "QLinearMatMul": _matmul,

@@ -222,6 +222,8 @@ class OnnxBuilder(GraphBuilder):
         check_version(domain, node.op, opset)
         if node.op == "If":
             return self._add_branches(node, scope)
+        if source.doc_string == quantized.DYNAMIC_LINEAR and node.op in ("Add", "Gemm", "MatMul"):
+            return quantized.dynamic_linear(node)
         return CONVERTERS[_kind(source)](node)
 
     def _attributes(self, source: Iterable[onnx.AttributeProto], scope: _Scope) -> dict[str, Any]:

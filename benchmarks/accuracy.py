@@ -89,6 +89,7 @@ class Recipe(NamedTuple):
 
 RECIPES = {
     "resnet": Recipe(imagenet, True),
+    "efficientnet": Recipe(imagenet, True),
     "mobilenet": Recipe(imagenet, True),
     "mnist": Recipe(digit, True),
     "pretrainedResnet": Recipe(thumbnail, True),
@@ -188,7 +189,7 @@ def measure(source: Path, photos: list[Path], options: argparse.Namespace, folde
     batches, is_onnx = list(recipe.batches(photos[::2][: options.count])), source.suffix == ".onnx"
     expected = outputs((in_onnxruntime if is_onnx else in_qnn)(source), batches)
     for method in methods if is_onnx else filter(METHODS.__contains__, methods):
-        target = folder / f"{source.stem}.{method}.onnx"
+        target = folder / f"{source.stem}.{method}.{'qnn' if method in METHODS else 'onnx'}"
         with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
             job = pool.submit(calibrate, source, target, recipe, samples, method)
             seconds, megabytes = job.result()

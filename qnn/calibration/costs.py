@@ -14,6 +14,8 @@ _INTEGER_PRODUCT = 0.3
 # Finishing an output, which is most of the work of a depthwise layer.
 _OUTPUT = 16
 _WEIGHT_BYTE = 1
+# What a call takes besides its steps. In a tiny model it makes precision nearly free.
+_CALL = 100_000
 _ON_FLOATS, _ON_BYTES, _CONVERSION = 8, 2, 6
 
 
@@ -24,7 +26,7 @@ class Costs:
             *placement.layers,
             *(node for block in placement.blocks for node in block.nodes),
         }
-        self.fixed = sum(
+        self.fixed = _CALL + sum(
             self._in_float(node)
             for node in placement.graph.nodes
             if node not in variable and node.output in placement.activations

@@ -1,6 +1,5 @@
 """The choice of each layer's precision: more where that buys most for its time."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -15,11 +14,12 @@ from qnn.graph.ir import Node
 DEFAULT_FLOOR = 15.0
 """Decibels below which an output counts as noise."""
 
-# An error of 1% of the outputs' spread weighs as much as this many percent of run time. Wrong
-# decisions grow with the error's amplitude, so a decibel is worth more the fewer there are.
-_TIME_PER_ERROR = 5
-# From here on, all that is left to gain is not worth the trials.
-_AMPLE_DB = 35
+# The share of the run time that a decibel is worth, up to a level at which models keep most of
+# their decisions and beyond it. From the last level on, what is left is not worth the trials.
+_GOOD_DB, _AMPLE_DB = 21, 32
+_WORTH_BELOW, _WORTH_ABOVE = 0.05, 0.01
+# Noise adds up only roughly, so the favourite is measured and the estimates are corrected.
+_CORRECTIONS = 3
 # Other inputs than those held out should keep the floor too.
 _MARGIN_DB = 1
 # A trial takes fewer samples where they would cost more than this.
@@ -33,9 +33,11 @@ class _Option(NamedTuple):
     noise: float
     time: float
 
-    @property
-    def penalty(self) -> float:
-        return math.log(self.time) + _TIME_PER_ERROR * math.sqrt(self.noise)
+
+def _penalty(time: float, noise: float) -> float:
+    level = min(decibels(noise), _AMPLE_DB)
+    good = min(level, _GOOD_DB)
+    return math.log(time) - _WORTH_BELOW * good - _WORTH_ABOVE * (level - good)
 
 
 def choose(
@@ -43,35 +45,39 @@ def choose(
 ) -> tuple[Choice, dict[str, float]]:
     """Return the best trade of time and noise that keeps the floor, and its outputs' decibels."""
     fastest = calibration.placement.layers
-    noise = judge.noise(rewrite(calibration, fastest))
-    accuracy = judge.accuracy(noise)
-    if decibels(judge.overall(noise)) >= _AMPLE_DB and _keeps(accuracy, floor + _MARGIN_DB):
-        return fastest, accuracy
+    measured = {0: judge.noise(rewrite(calibration, fastest))}
+
+    def noise(index: int) -> dict[str, float]:
+        if index not in measured:
+            measured[index] = judge.noise(rewrite(calibration, options[index].choice))
+        return measured[index]
+
+    def keeps(index: int, least: float) -> bool:
+        return all(reached >= least for reached in judge.accuracy(noise(index)).values())
+
+    if decibels(judge.overall(noise(0))) >= _AMPLE_DB and keeps(0, floor + _MARGIN_DB):
+        return fastest, judge.accuracy(noise(0))
     options = [option for option in _Trade(calibration, costs, judge).options() if option.choice]
-
-    @functools.cache
-    def measured(index: int) -> dict[str, float]:
-        return judge.accuracy(judge.noise(rewrite(calibration, options[index].choice)))
-
-    best = min(range(len(options)), key=lambda index: options[index].penalty)
+    correction = 1.0
+    for _ in range(_CORRECTIONS):
+        penalties = [_penalty(option.time, correction * option.noise) for option in options]
+        best = penalties.index(min(penalties))
+        correction = judge.overall(noise(best)) / (options[best].noise or math.inf)
+    best = min(measured, key=lambda i: _penalty(options[i].time, judge.overall(noise(i))))
+    last = len(options) - 1
     for least in (floor + _MARGIN_DB, floor):
-        if not _keeps(measured(best), least) and not _keeps(measured(len(options) - 1), least):
-            continue
-        low, high = best - 1, best if _keeps(measured(best), least) else len(options) - 1
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (low, middle) if _keeps(measured(middle), least) else (middle, high)
-        return options[high].choice, measured(high)
-    name, reached = min(measured(len(options) - 1).items(), key=lambda item: item[1])
+        if keeps(best, least) or keeps(last, least):
+            low, high = best, best if keeps(best, least) else last
+            while high - low > 1:
+                middle = (low + high) // 2
+                low, high = (low, middle) if keeps(middle, least) else (middle, high)
+            return options[high].choice, judge.accuracy(noise(high))
+    name, reached = min(judge.accuracy(noise(last)).items(), key=lambda item: item[1])
     raise ValueError(
         f"the output {name!r} keeps only {reached:.1f} dB, less than min_db={floor:g}, even with "
-        f"nothing but {next(iter(options[-1].choice))} in 8 bits; use the float model, or lower "
+        f"nothing but {next(iter(options[last].choice))} in 8 bits; use the float model, or lower "
         "min_db"
     )
-
-
-def _keeps(accuracy: dict[str, float], floor: float) -> bool:
-    return all(reached >= floor for reached in accuracy.values())
 
 
 class _Trade:

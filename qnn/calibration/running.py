@@ -55,7 +55,11 @@ class Runner:
             replace(info, shape=shapes.get(info.name), dtype=feeds[info.name].dtype)
             for info in part.inputs
         ]
-        return Model(replace(part, inputs=inputs))
+        declared = {
+            info.name: TensorInfo(info.name, None, info.dtype) for info in self._graph.outputs
+        }
+        outputs = [declared.get(info.name, info) for info in part.outputs]
+        return Model(replace(part, inputs=inputs, outputs=outputs))
 
 
 def probe(graph: Graph, samples: Iterable[Feeds]) -> Probe:

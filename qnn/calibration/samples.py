@@ -76,9 +76,8 @@ def _in_pieces(samples: list[Sample], graph: Graph) -> list[Sample]:
     separable, pieces = None, list[Sample]()
     for sample in samples:
         feeds = sample.read()
-        batched = [name for name in free if feeds[name].ndim > 1]
-        count = len(feeds[batched[0]]) if batched else 1
-        batched = [name for name in batched if len(feeds[name]) == count]
+        count = next((len(feeds[name]) for name in free if feeds[name].ndim > 1), 1)
+        batched = [name for name in free if feeds[name].shape[:1] == (count,)]
         size = max(1, min(most, _PIECE * count // sum(x.size for x in feeds.values())))
         if size < count and separable is None:
             separable = _keeps_examples_apart(graph, feeds, batched)

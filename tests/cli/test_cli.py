@@ -17,6 +17,7 @@ import qnn
 from qnn import images
 from qnn.cli import main
 from tests.support import small_models
+from tests.support.float_graphs import float_model, quantized_layers, weights
 from tests.support.onnx_models import floats, make_model
 from tests.support.small_models import photo
 from tests.support.tflite_files import TFLiteFile
@@ -243,7 +244,20 @@ def test_quantize(command):
     assert Path("e.png").read_bytes().startswith(b"\x89PNG")
     text, _ = command("quantize float.onnx x.npy -o q.onnx --exclude fc --method mse")
     assert "conv1" in text
-    assert not qnn.load("q.onnx").exact
+    assert "fc" not in quantized_layers(qnn.load("q.onnx"))
+
+
+def test_quantize_keeps_a_floor(command):
+    report, _ = command("quantize float.onnx x.npy -o q.qnn --min-db 30 --json")
+    assert report["accuracy"] == qnn.load("q.qnn").accuracy
+    assert min(report["accuracy"].values()) >= 30
+    assert "dB against float" in command("info q.qnn")[0]
+
+
+def test_quantize_needs_no_samples_for_linear_layers(command):
+    float_model(lambda add, x: add("Linear", x, weights(8, 8)), x=("n", 8)).save("linear.qnn")
+    command("quantize linear.qnn -o q.qnn")
+    assert quantized_layers(qnn.load("q.qnn")) == {"Linear": "DynamicLinear"}
 
 
 def test_convert(command):

@@ -8,7 +8,7 @@ _Number = TypeVar("_Number", int, float)
 BYTES: int
 WORDS: int
 SMALL_BYTES: int
-SPAN_BYTES: int
+SPLIT_SLACK: int
 WINOGRAD_CHANNELS: int
 SPARE_BYTES: int
 HAS_OPENMP: bool
@@ -34,6 +34,7 @@ class GemmTile(Protocol):
 
 class DepthwiseTile(Protocol):
     width: int
+    lanes: int
     depth: int
     centre: int
 
@@ -224,6 +225,7 @@ class ConvolutionStep(PanelStep):
         reach: int,
     ) -> None: ...
     def set_blocks(self, rows: int, block_bytes: int) -> None: ...
+    def split_at(self, centre: int, weight_offset: int, run_bytes: int) -> None: ...
     def skip_zeros(self, kinds: int, zero_runs: Array, pixels: int, pixel_kinds: Array) -> None: ...
 
 class WinogradStep(PanelStep):

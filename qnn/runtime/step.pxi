@@ -197,7 +197,3 @@ cdef inline qnn_requantization from_channel(qnn_requantization all,
     all.bias += channel
     all.multiplier += channel
     return all
-
-
-cdef inline ptrdiff_t result_bytes(const qnn_requantization* requantization) noexcept nogil:
-    return 1 if requantization.result == QNN_TO_BYTES else 4

@@ -8,6 +8,7 @@ import pytest
 from qnn import QTensor, ops
 from qnn.kernels.convolution import weights as weights_module
 from qnn.kernels.matrix import packing
+from qnn.kernels.winograd import winograd
 from qnn.ops.convolution import REAL
 from tests.support import reference
 from tests.support.layers import Numbers, assert_same, random_bytes
@@ -48,9 +49,19 @@ def test_packing_needs_little_beside_its_result(zero_point):
 @pytest.mark.parametrize("bias_size", [1e3, 1e10])
 @pytest.mark.parametrize(
     ("inputs", "weight_shape"),
-    [(24, (75, 1, 1, 24)), (5, (9, 3, 3, 5)), (75, (75, 3, 3, 1)), (12, (12, 2, 3, 1))],
+    [
+        (24, (75, 1, 1, 24)),
+        (5, (9, 3, 3, 5)),
+        (75, (75, 3, 3, 1)),
+        (12, (12, 2, 3, 1)),
+        (40, (40, 5, 5, 1)),
+        (50, (21, 3, 3, 50)),
+    ],
 )
-def test_float_results(planned_kernels, bias_size, inputs, weight_shape):
+def test_float_results(monkeypatch, planned_kernels, bias_size, inputs, weight_shape):
+    monkeypatch.setattr(
+        winograd, "estimate", lambda _, inputs, __: (0 if inputs > 5 else 1e9, 0, 0)
+    )
     rng, groups = np.random.default_rng(0), inputs // weight_shape[-1]
     x = QTensor(random_bytes(rng, (2, 5, 7, inputs)), 0.25, 3)
     scales = np.float32(rng.uniform(0.5, 1, weight_shape[0]))
@@ -61,3 +72,6 @@ def test_float_results(planned_kernels, bias_size, inputs, weight_shape):
     op = ops.Conv2d(weight, bias, output_scale=1, output_zero_point=0, groups=groups, **PLAIN)
     assert_same(op.variant(output=REAL)(x), expected)
     assert ("rescale_wide" in planned_kernels) == (bias_size > 2**31)
+    if bias_size < 2**31:
+        family = "depthwise" if groups > 1 else "winograd" if inputs == 50 else "gemm"
+        assert planned_kernels[-1].startswith(family)

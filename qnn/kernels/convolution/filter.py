@@ -8,17 +8,16 @@ from qnn.kernels.convolution.bounds import INT32_LIMIT, within_int32
 from qnn.kernels.convolution.geometry import Geometry
 from qnn.kernels.convolution.weights import Weights
 from qnn.kernels.depthwise.depthwise import Depthwise
-from qnn.kernels.matrix.direct import Direct, suits_small_inputs
+from qnn.kernels.matrix.direct import Direct, small_centre, suits_small_inputs
 from qnn.kernels.winograd import winograd
 from qnn.ops.arguments import Pairs
 from qnn.ops.requantization import Requantization
 from qnn.runtime import native, settings
 from qnn.runtime.schedule import Schedule
-from qnn.runtime.view import FLOAT32, INT32, View, dense_strides
+from qnn.runtime.view import INT32, View, dense_strides
 from qnn.tensor import QTensor
 
 TAPS_PER_PART = 32768  # 255 * 255 * 32768 fits int32
-SMALL_ZERO_POINT = 16  # activations gather around their zero point
 
 
 class Filter:
@@ -31,7 +30,7 @@ class Filter:
         self.weights = weights = Weights(self.isa, weight)
         self.largest_sums = 255 * weights.magnitudes
         # Threads that race to pack a layout each pack it: a fork could leave a lock held.
-        self._direct: dict[bool, list[Direct]] = {}  # by whether inputs are small
+        self._direct: dict[int | None, list[Direct]] = {}  # by the centre of small inputs
         self._winograd: winograd.Winograd | None = None
         self._winograd_untried = geometry == winograd.GEOMETRY
         self._depthwise: Depthwise | None = None
@@ -39,27 +38,28 @@ class Filter:
         if geometry.groups > 1 and weight.shape[-1] == 1:
             self._depthwise = Depthwise(self.isa, weights.read(0, len(weights)), geometry)
         elif not self._suits_small:
-            self._direct[False] = self._pack_direct(False)
+            self._direct[None] = self._pack_direct(None)
 
-    def _pack_direct(self, small: bool) -> list[Direct]:
+    def _pack_direct(self, centre: int | None) -> list[Direct]:
         """Return parts whose sums fit int32. Real layers have one."""
         parts = [self.weights]
         if self.largest_sums.max() > INT32_LIMIT:
             starts = range(0, math.prod(self.weight.shape[1:]), TAPS_PER_PART)
             parts = [Weights(self.isa, self.weight, slice(n, n + TAPS_PER_PART)) for n in starts]
-        return [Direct(self.isa, part, self.geometry, small) for part in parts]
+        return [Direct(self.isa, part, self.geometry, centre) for part in parts]
 
     def _direct_parts(self, x: View) -> list[Direct]:
-        small = self._suits_small and x.unsigned_zero_point <= SMALL_ZERO_POINT
-        if small not in self._direct:
-            self._direct[small] = self._pack_direct(small)
-        return self._direct[small]
+        centre = small_centre(self.weights, x.unsigned_zero_point) if self._suits_small else None
+        if (parts := self._direct.get(centre)) is None:
+            # One layout serves every signed centre.
+            if centre and (signed := next(filter(None, list(self._direct)), None)):
+                return [part.centred_at(centre) for part in self._direct[signed]]
+            parts = self._direct[centre] = self._pack_direct(centre)
+        return parts
 
     def _fastest(
         self, schedule: Schedule, x: View, result: View
     ) -> Direct | Depthwise | winograd.Winograd:
-        if result.dtype == FLOAT32:
-            return self._direct_parts(x)[0]
         if self._depthwise is not None:
             return self._depthwise
         (direct,) = self._direct_parts(x)

@@ -82,14 +82,26 @@ QNN_INLINE void depthwise_tile(const qnn_depthwise_args *args, ptrdiff_t first, 
   } while ((taps += TAPS) != last_tap);
 
   const range_vectors range = broadcast_range(args->requantization.range);
-  uint8_t *output = args->output + first * args->output_pitch + s.start;
+  const qnn_result result = args->requantization.result;
+  uint8_t *output = args->output + first * args->output_pitch + s.start * result_bytes(result);
   QNN_UNROLL for (int v = 0; v < 4; v++) {
     const float32x4_t multiplier = vld1q_f32(args->requantization.multiplier + s.phase + v * LANES);
     QNN_UNROLL for (int r = 0; r < rows; r++)
-      acc[r][v] = scale(acc[r][v], multiplier);
+      acc[r][v] = (int32x4_t)(vcvtq_f32_s32(acc[r][v]) * multiplier);
   }
-  QNN_UNROLL for (int r = 0; r < rows; r++, output += args->output_pitch)
+  if (__builtin_expect(result == QNN_TO_FLOATS, 0)) {
+    QNN_UNROLL for (int i = 0; i < 4 * rows; i++) {
+      const ptrdiff_t count = at_most(s.count - i % 4 * LANES, LANES);
+      uint8_t *target = output + i / 4 * args->output_pitch + i % 4 * VECTOR_BYTES;
+      if (count > 0) store_first(target, (uint8x16_t)acc[i / 4][i % 4], 4 * count);
+    }
+    return;
+  }
+  QNN_UNROLL for (int r = 0; r < rows; r++, output += args->output_pitch) {
+    QNN_UNROLL for (int v = 0; v < 4; v++)
+      acc[r][v] = vcvtnq_s32_f32((float32x4_t)acc[r][v]);
     store_first(output, narrow(acc[r], range), s.count);
+  }
 }
 
 QNN_INLINE void depthwise_band(const qnn_depthwise_args *args, ptrdiff_t first, const int rows,
@@ -118,4 +130,4 @@ static void depthwise(const qnn_depthwise_args *args) {
   if (args->height == 5 && args->stride == 2) depthwise_rows(args, 5, 2);
 }
 
-#define DEPTHWISE_TILE depthwise, .width = VECTOR_BYTES, .depth = TAPS
+#define DEPTHWISE_TILE depthwise, .width = VECTOR_BYTES, .lanes = LANES, .depth = TAPS

@@ -12,7 +12,7 @@ cdef class DepthwiseStep(LoopStep):
     cdef const qnn_depthwise_kernel* tile
     cdef qnn_depthwise_args arguments
     cdef const uint8_t* flipped_weights
-    cdef ptrdiff_t input_rows, pitch, before, dilation, band_rows
+    cdef ptrdiff_t input_rows, pitch, output_pitch, before, dilation, band_rows
 
     def __init__(self, isa, packed, requantization, taps, length, input_period, padding):
         self.tile = &self.kernels.depthwise[<int>packed.element]
@@ -20,17 +20,19 @@ cdef class DepthwiseStep(LoopStep):
         self.flipped_weights = <uint8_t*>self.keep(packed.flipped_data, np.uint8)
         self.arguments.requantization = self.keep_requantization(requantization)
         self.table(&self.arguments.taps, taps, np.intp)
+        self.arguments.tap_count = packed.tap_count
         self.arguments.groups = len(taps) // self.tile.depth
         self.set(&self.arguments.inner_begin, reduce(most, [tap[1] for tap in taps]))
         self.set(&self.arguments.inner_end, reduce(least, [tap[2] for tap in taps]))
         self.arguments.height, self.arguments.stride = packed.height, packed.stride
         self.set(&self.arguments.length, length)
         self.arguments.period, self.arguments.input_period = packed.period, input_period
-        self.types, self.arguments.padding = "BB", padding
+        self.types, self.arguments.padding = ".B", padding
 
     def set_rows(self, input_rows, pitch, output_pitch, before, dilation, band_rows):
         self.set(&self.input_rows, input_rows)
         self.set(&self.pitch, pitch)
+        self.set(&self.output_pitch, output_pitch)
         self.set(&self.before, before)
         self.set(&self.arguments.input_pitch, pitch * dilation)
         self.set(&self.arguments.output_pitch, output_pitch * dilation)
@@ -38,7 +40,7 @@ cdef class DepthwiseStep(LoopStep):
 
     cdef void run_stretch(self, const Context* context, const Position* at,
                           ptrdiff_t count) noexcept nogil:
-        cdef ptrdiff_t done = 0, rows, row, length = self.arguments.length
+        cdef ptrdiff_t done = 0, rows, row, length = self.output_pitch
         while done < count:
             rows = count - done if count - done < 2 * self.band_rows else self.band_rows
             for row in range(done, done + min(self.dilation, rows)):
@@ -59,7 +61,7 @@ cdef class DepthwiseStep(LoopStep):
             arguments.first_row = (first - residue) // self.dilation
             arguments.input_rows = ceil_div(self.input_rows - residue, self.dilation)
         arguments.input = self.operand_at(context, at, 1) + residue * self.pitch
-        arguments.output = self.operand_at(context, at, 0) + begin * arguments.length
+        arguments.output = self.operand_at(context, at, 0) + begin * self.output_pitch
         if context.thread == 0 and context.team > 1 and self.flipped_weights:
             self.turn_upwards(&arguments)
         self.tile.run(&arguments)

@@ -17,7 +17,7 @@ from qnn.runtime.view import View, dense_strides
 
 SHARING_HEIGHTS, SHARING_STRIDES = (3, 5), (1, 2)  # the tiles in which output rows share loads
 BAND_ROWS = 14  # each band starts the tile anew, but a tall one pushes its own lines out of L1
-OPERATIONS_PER_GROUP, OPERATIONS_PER_OUTPUT = 8, 24  # for each vector; two run in a cycle
+OPERATIONS_PER_GROUP, OPERATIONS_PER_OUTPUT = 2, 4  # for each vector of sums; two run in a cycle
 
 
 def in_three_dimensions(values: Shape, missing: int = 1) -> Shape:
@@ -59,6 +59,7 @@ class Depthwise:
         if not shares or kernel[2] == 1 or min(self.stride, dilation[1]) > 1:
             self.height = self.stride = 1
         listed = np.indices((kernel[0], kernel[1] // self.height, kernel[2])).reshape(3, -1)
+        self.tap_count = listed.shape[1]
         # The last tap is repeated, with weights of 0, to fill the last group.
         self.taps = np.pad(listed, [(0, 0), (0, -listed.shape[1] % self.tile.depth)], "edge")
 
@@ -69,7 +70,9 @@ class Depthwise:
         flat = stride[2] == 1 or self.sorts_columns
         self.period = _period(self.channels, width) if flat else self.channels
         # The channel of each lane, in the order in which the tile's interleaving leaves them.
-        lanes = np.arange(round_up(self.period, width)).reshape(-1, width // 16, 4, 4)
+        lanes = np.arange(round_up(self.period, width)).reshape(
+            -1, self.tile.lanes // 4, width // self.tile.lanes, 4
+        )
         self.lane_channels = lanes.swapaxes(1, 2).ravel() % self.channels
         self.data = self._pack(weights)
         upside_down = weights.reshape(self.channels, *kernel)[:, :, ::-1]
@@ -131,20 +134,22 @@ class Depthwise:
             for plane, row, column, bounds in zip(planes, rows, columns, inside, strict=True)
         ]
 
-        by_lane = (parameters.bias[self.lane_channels], parameters.multiplier[self.lane_channels])
-        parameters, length = Requantization(*by_lane, parameters.range), outputs[2] * channels
+        bias, multiplier = (each[self.lane_channels] for each in parameters[:2])
+        parameters = parameters._replace(bias=bias, multiplier=multiplier)
+        length = outputs[2] * channels
+        row_bytes = length * result.dtype.itemsize
         step = native.DepthwiseStep(
             self.isa, self, parameters, taps, length, input_period, x.unsigned_zero_point
         )
         if self.height == 1:
-            step.set_rows(outputs[1], pitch * stride[1], length, 0, 1, BAND_ROWS)
+            step.set_rows(outputs[1], pitch * stride[1], row_bytes, 0, 1, BAND_ROWS)
         else:
             step.set_rows(
-                x.shape[2], pitch, length, padding[1][0], dilation[1], BAND_ROWS * dilation[1]
+                x.shape[2], pitch, row_bytes, padding[1][0], dilation[1], BAND_ROWS * dilation[1]
             )
         shape = (x.shape[0], *outputs[:2])
         step.loop_over(
-            shape, [dense_strides(shape, length), (image_pitch, plane_pitch * stride[0], 0)]
+            shape, [dense_strides(shape, row_bytes), (image_pitch, plane_pitch * stride[0], 0)]
         )
         groups = len(taps) // self.tile.depth * self.height
         operations = groups * OPERATIONS_PER_GROUP + OPERATIONS_PER_OUTPUT
@@ -153,7 +158,7 @@ class Depthwise:
             f"depthwise_i{16 if self.element == native.WORDS else 8}_{self.isa.name}",
             result,
             x,
-            cycles=result.size / self.tile.width * operations / 2,
+            cycles=result.size / self.tile.lanes * operations / 2,
             multiply_adds=result.size * math.prod(self.geometry.kernel),
             takes_followers=True,
         )

@@ -42,7 +42,14 @@ QNN_INLINE words load_widened(const uint8_t *p) { return (words)vmovl_u8(vld1_u8
 
 QNN_INLINE void store_pixels(uint8_t *output, ptrdiff_t stride, ptrdiff_t pixels,
                              ptrdiff_t channels, const signed_sums *acc, const float *multiplier,
-                             qnn_output_range range) {
+                             qnn_result result, qnn_output_range range) {
+  if (result == QNN_TO_FLOATS) {
+    QNN_UNROLL for (int x = 0; x < 4; x++) {
+      const float32x4_t real = vcvtq_f32_s32(acc[x]) * vld1q_f32(multiplier);
+      if (x < pixels) store_first(output + x * stride, (uint8x16_t)real, 4 * channels);
+    }
+    return;
+  }
   const uint8x16_t bytes = requantize(acc, vld1q_f32(multiplier), broadcast_range(range));
   if (__builtin_expect(pixels == 4 && channels == LANES, 1)) {
     QNN_UNROLL for (int x = 0; x < 4; x++) {

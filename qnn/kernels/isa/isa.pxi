@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 BYTES, WORDS, SMALL_BYTES = QNN_BYTES, QNN_WORDS, QNN_SMALL_BYTES
 TO_SUMS, TO_FLOATS, TO_BYTES = QNN_TO_SUMS, QNN_TO_FLOATS, QNN_TO_BYTES
-SPAN_BYTES, WINOGRAD_CHANNELS = QNN_SPAN_BYTES, QNN_WINOGRAD_CHANNELS
+SPLIT_SLACK, WINOGRAD_CHANNELS = QNN_SPLIT_SLACK, QNN_WINOGRAD_CHANNELS
 
 
 cdef class InstructionSet:
@@ -21,18 +21,19 @@ cdef object gemm_geometry(const qnn_gemm_kernel* tile):
     if not tile.run:
         return None
     cdef bint spare_adders = tile.has_spare_adders != NULL and tile.has_spare_adders()
+    cdef bint narrow = spare_adders and tile.lanes == 16  # Zen 4 runs such vectors as two halves
     return SimpleNamespace(
         rows=tile.rows, columns=tile.columns, lanes=tile.lanes, depth=tile.depth,
         centre=tile.centre, joins_groups=tile.joins_groups,
         has_spare_adders=spare_adders,
-        multiply_adds_per_cycle=tile.multiply_adds_per_cycle // (1 + spare_adders),
+        multiply_adds_per_cycle=tile.multiply_adds_per_cycle // (1 + narrow),
     )
 
 
 cdef object depthwise_geometry(const qnn_depthwise_kernel* tile):
     if not tile.run:
         return None
-    return SimpleNamespace(width=tile.width, depth=tile.depth, centre=tile.centre)
+    return SimpleNamespace(width=tile.width, lanes=tile.lanes, depth=tile.depth, centre=tile.centre)
 
 
 def instruction_sets():

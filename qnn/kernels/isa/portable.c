@@ -126,7 +126,7 @@ static void arg_max(int64_t *output, const uint8_t *input, ptrdiff_t rows, ptrdi
 const qnn_kernels qnn_portable = {
     .gemm[QNN_WORDS] = {gemm_words, .rows = 1, .columns = LANES, .lanes = LANES, .depth = 1,
                         .multiply_adds_per_cycle = 4},
-    .depthwise[QNN_WORDS] = {depthwise_words, .width = DEPTHWISE_WIDTH, .depth = 1},
+    .depthwise[QNN_WORDS] = {depthwise_words, .width = DEPTHWISE_WIDTH, .lanes = 4, .depth = 1},
     .winograd_input = winograd_input,
     .winograd_output = winograd_output,
     .max_window = max_window,

@@ -66,10 +66,10 @@ static void depthwise_words(const qnn_depthwise_args *args) {
         }
       }
       count = args->period - phase < DEPTHWISE_WIDTH ? args->period - phase : DEPTHWISE_WIDTH;
-      for (ptrdiff_t i = 0; i < count && start + i < args->length; i++) {
-        args->output[row * args->output_pitch + start + i] = round_to_byte(
-            (float)(int32_t)acc[i] * requantization->multiplier[phase + i], requantization->range);
-      }
+      qnn_requantization own = *requantization;
+      own.multiplier += phase;
+      store_results(args->output + row * args->output_pitch + start * result_bytes(own.result), acc,
+                    count < args->length - start ? count : args->length - start, own);
       if ((phase += count) == args->period) phase = 0, source += args->input_period;
     }
   }
@@ -85,11 +85,11 @@ QNN_INLINE words load_widened(const uint8_t *p) {
 }
 
 static void store_pixels(uint8_t *output, ptrdiff_t stride, ptrdiff_t pixels, ptrdiff_t channels,
-                         const signed_sums *acc, const float *multiplier, qnn_output_range range) {
+                         const signed_sums *acc, const float *multiplier, qnn_result result,
+                         qnn_output_range range) {
+  const qnn_requantization requantization = {result, NULL, multiplier, range};
   for (ptrdiff_t x = 0; x < pixels; x++) {
-    for (ptrdiff_t c = 0; c < channels; c++) {
-      output[x * stride + c] = round_to_byte((float)acc[x][c] * multiplier[c], range);
-    }
+    store_results(output + x * stride, (const uint32_t *)(acc + x), channels, requantization);
   }
 }
 

@@ -23,6 +23,8 @@ typedef enum {
   QNN_TO_BYTES,   // clamp(rint(that float) + zero_point, low, high)
 } qnn_result;
 
+QNN_INLINE ptrdiff_t result_bytes(qnn_result result) { return result == QNN_TO_BYTES ? 1 : 4; }
+
 // The arrays have an element for each column, in whole vectors. A result reads only what it names.
 typedef struct {
   qnn_result result;
@@ -36,12 +38,19 @@ typedef struct {
 // Small bytes are bytes too, for a matrix tile that is fastest where few inputs are large.
 enum { QNN_BYTES, QNN_WORDS, QNN_SMALL_BYTES, QNN_ELEMENTS };
 
-// That tile reads a copy which `split` has made of the `whole` input, in spans of 8 bytes. A span
-// too large for the tile loses its high bits there and gets a bit in `marks`, which is NULL if none
-// has. Rows and runs are whole spans. The copy and the marks have QNN_SPARE_BYTES after them.
-#define QNN_SPAN_BYTES 8
+// That tile multiplies `byte - centre`. Where the centre is not 0, its weights are uint8 that have
+// `weight_offset` added. It reads a copy, which its `split` makes of a block of rows for all the
+// panels; a call then takes the block's rows from `first_row` on. Its depth is a span, stored as
+// two groups of 4. Of a run, only `run_bytes` count, and `split` reads up to QNN_SPLIT_SLACK beyond
+// each.
+//
+// The memory starts on a cache line, and holds for each row, and two more, QNN_SPLIT_ROW_BYTES and
+// QNN_SPLIT_GROWTH times its bytes. A row has fewer than 2^18 bytes, a block fewer than 2^16 rows.
+enum { QNN_SPAN_BYTES = 8, QNN_SPLIT_SLACK = 32, QNN_SPLIT_GROWTH = 6, QNN_SPLIT_ROW_BYTES = 512 };
 typedef struct {
-  const uint8_t *whole, *small, *marks;
+  uint8_t *memory;
+  ptrdiff_t first_row, run_bytes;
+  uint8_t centre, weight_offset;
 } qnn_split;
 
 // Rows of input times one panel of weights. An input row is `run_count` runs of `run_bytes`
@@ -52,10 +61,11 @@ typedef struct {
 // carry what a byte group cannot. Vector v has those numbered from
 // patch_starts[v] up to patch_starts[v + 1]; patch p reads the input row at patch_offsets[p].
 //
-// A word tile with `has_spare_adders` takes `paired_bytes`, at most a third of its one run, and
-// then gives int32 sums. It pairs each of these first words with the one `paired_bytes` later, and
-// computes (x + w') * (x' + w) - x * x': one multiplication for two (Winograd, 1968). The caller
-// proves that x + w fits int16, and puts the sum of -w * w' in the bias.
+// A word tile with `has_spare_adders` takes `paired_bytes`, at least 32 and at most a third of its
+// one run, and then gives int32 sums. It pairs each of these first words with the one
+// `paired_bytes` later, and computes (x + w') * (x' + w) - x * x': one multiplication for two
+// (Winograd, 1968). The caller proves that x + w fits int16, and puts the sum of -w * w' in the
+// bias.
 typedef struct {
   const uint8_t *input;
   uint8_t *output;
@@ -83,10 +93,9 @@ typedef struct {
   // the one `depth` before it is. Patches are multiplied one at a time.
   bool joins_groups;
   int multiply_adds_per_cycle;  // the peak, for choosing between algorithms
-  // Optional: whether half of this CPU's vector pipes only add. That halves the peak.
+  // Optional: whether half of this CPU's vector pipes only add.
   bool (*has_spare_adders)(void);
-  // For small bytes. Returns whether it marked any span.
-  bool (*split)(uint8_t *small, uint8_t *marks, const uint8_t *whole, ptrdiff_t count);
+  void (*split)(const qnn_gemm_args *);  // for small bytes
 } qnn_gemm_kernel;
 
 // Output bytes from `begin` up to `end` read a tap at `offset`; the others read the padding.
@@ -98,14 +107,16 @@ typedef struct {
 // channel count: output byte n * period + i sums input[n * input_period + i + offset] * weight over
 // the taps. Between `inner_begin` and `inner_end` no tap reads the padding.
 //
-// Taps come in groups of `depth`. Each group applies to `height` consecutive input rows, which lets
-// neighbouring output rows share loads: output row r starts at input row first_row + r * stride,
-// and rows outside 0 to `input_rows` are padding. Height and stride are 3 or 5 and 1 or 2, or else
-// both 1 with every tap listed. A tile may load `width` bytes wherever a tap points in a real row.
+// Taps come in groups of `depth`, filled up with weights of 0. Each group applies to `height`
+// consecutive input rows, which lets neighbouring output rows share loads: output row r starts at
+// input row first_row + r * stride, and rows outside 0 to `input_rows` are padding. Height and
+// stride are 3 or 5 and 1 or 2, or else both 1 with every tap listed. A tile may load `width` bytes
+// wherever a tap points in a real row.
 //
 // Weights are [block][group][height][byte][depth], where a block covers `width` bytes of the
 // period. Within a block the bytes, biases and multipliers are in the order that interleaving
-// leaves them: [quarter of 4 bytes][16-byte lane][4].
+// leaves them in vectors of `lanes` sums: [vector][16-byte lane][4]. The result is bytes or floats;
+// all but `output_pitch` count elements of it.
 typedef struct {
   const uint8_t *input;
   uint8_t *output;
@@ -113,7 +124,7 @@ typedef struct {
   ptrdiff_t first_row, input_rows, rows;
   ptrdiff_t length, period, input_period;
   const qnn_tap *taps;
-  ptrdiff_t groups, inner_begin, inner_end;
+  ptrdiff_t tap_count, groups, inner_begin, inner_end;
   uint8_t padding;
   int height, stride;
   const uint8_t *weights;
@@ -122,7 +133,7 @@ typedef struct {
 
 typedef struct {
   void (*run)(const qnn_depthwise_args *);
-  int width, depth;
+  int width, lanes, depth;
   int centre;  // as for the matrix tile
 } qnn_depthwise_kernel;
 
@@ -145,7 +156,7 @@ typedef struct {
 } qnn_blend;
 
 // The output transform reads 36 rows of int32 sums, in whole vectors, and writes up to 4 x 4
-// pixels.
+// pixels of bytes or floats.
 typedef void (*qnn_winograd_output)(uint8_t *output, const qnn_window *, const uint8_t *sums,
                                     ptrdiff_t pitch, const qnn_requantization *);
 

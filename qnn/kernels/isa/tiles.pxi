@@ -3,12 +3,15 @@
 cdef extern from "kernels/isa/tiles.h" nogil:
     enum:
         QNN_BYTES, QNN_WORDS, QNN_SMALL_BYTES, QNN_ELEMENTS, QNN_SPAN_BYTES, QNN_WINOGRAD_CHANNELS
+        QNN_SPLIT_SLACK, QNN_SPLIT_GROWTH, QNN_SPLIT_ROW_BYTES
 
     ctypedef struct qnn_output_range:
         uint8_t zero_point, low, high
 
     ctypedef enum qnn_result:
         QNN_TO_SUMS, QNN_TO_FLOATS, QNN_TO_BYTES
+
+    ptrdiff_t result_bytes(qnn_result)
 
     ctypedef struct qnn_requantization:
         qnn_result result
@@ -17,9 +20,9 @@ cdef extern from "kernels/isa/tiles.h" nogil:
         qnn_output_range range
 
     ctypedef struct qnn_split:
-        const uint8_t* whole
-        const uint8_t* small
-        const uint8_t* marks
+        uint8_t* memory
+        ptrdiff_t first_row, run_bytes
+        uint8_t centre, weight_offset
 
     ctypedef struct qnn_gemm_args:
         const uint8_t* input
@@ -44,7 +47,7 @@ cdef extern from "kernels/isa/tiles.h" nogil:
         int rows, columns, lanes, depth, centre, multiply_adds_per_cycle
         bint joins_groups
         bint (*has_spare_adders)() noexcept nogil
-        bint (*split)(uint8_t*, uint8_t*, const uint8_t*, ptrdiff_t) noexcept nogil
+        void (*split)(const qnn_gemm_args*) noexcept nogil
 
     ctypedef struct qnn_tap:
         ptrdiff_t offset, begin, end
@@ -55,7 +58,7 @@ cdef extern from "kernels/isa/tiles.h" nogil:
         ptrdiff_t input_pitch, output_pitch, first_row, input_rows, rows
         ptrdiff_t length, period, input_period
         const qnn_tap* taps
-        ptrdiff_t groups, inner_begin, inner_end
+        ptrdiff_t tap_count, groups, inner_begin, inner_end
         uint8_t padding
         int height, stride
         const uint8_t* weights
@@ -63,7 +66,7 @@ cdef extern from "kernels/isa/tiles.h" nogil:
 
     ctypedef struct qnn_depthwise_kernel:
         void (*run)(const qnn_depthwise_args*) noexcept nogil
-        int width, depth, centre
+        int width, lanes, depth, centre
 
     ctypedef struct qnn_window:
         ptrdiff_t rows, columns, channels, row_stride, column_stride

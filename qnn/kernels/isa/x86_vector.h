@@ -49,6 +49,21 @@ QNN_INLINE vec in_order(vec packed) {
       _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15), packed);
 }
 
+// Move the first 8 bytes of every 16-byte lane into the first half.
+QNN_INLINE vec even_spans(vec v) {
+  return _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), v);
+}
+
+// Interleave the 16-byte lanes of two vectors.
+QNN_INLINE void zip_lanes(vec *a, vec *b) {
+  const vec low = _mm512_setr_epi64(0, 1, 8, 9, 2, 3, 10, 11), first = *a;
+  *a = _mm512_permutex2var_epi64(first, low, *b);
+  *b = _mm512_permutex2var_epi64(first, low + 4, *b);
+}
+
+// Store the first `count` 4-byte lanes, from 1 to all.
+QNN_INLINE void store_lanes(void *p, vec v, ptrdiff_t count) { store_first(p, v, 4 * count); }
+
 QNN_INLINE vec load_bytes_as_words(const void *p) {
   return _mm512_cvtepu8_epi16(_mm256_loadu_si256(p));
 }
@@ -64,8 +79,6 @@ QNN_INLINE vec load_to_every_lane(const void *p) {
 QNN_INLINE vec select_by_top_bit(vec if_clear, vec if_set, vec bytes) {
   return _mm512_mask_blend_epi8(_mm512_movepi8_mask(bytes), if_clear, if_set);
 }
-
-QNN_INLINE unsigned nonzero_spans(vec v) { return _mm512_test_epi64_mask(v, v); }
 
 typedef __mmask64 byte_mask;
 
@@ -84,7 +97,6 @@ QNN_INLINE floats nan_to_zero(floats x) {
 
 #define VNNI_ENCODING ""
 #define REGISTER "v"
-#define ONES_OPERAND "v"
 
 #else
 
@@ -137,6 +149,22 @@ QNN_INLINE vec in_order(vec packed) {
   return _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
+QNN_INLINE vec even_spans(vec v) { return _mm256_permute4x64_epi64(v, _MM_SHUFFLE(3, 1, 2, 0)); }
+
+QNN_INLINE void zip_lanes(vec *a, vec *b) {
+  const vec first = *a;
+  *a = _mm256_permute2x128_si256(first, *b, 0x20), *b = _mm256_permute2x128_si256(first, *b, 0x31);
+}
+
+QNN_INLINE void store_lanes(void *p, vec v, ptrdiff_t count) {
+  const vec numbers = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+  if (count == LANES) {
+    _mm256_storeu_si256(p, v);
+  } else {
+    _mm256_maskstore_epi32(p, _mm256_cmpgt_epi32(_mm256_set1_epi32(count), numbers), v);
+  }
+}
+
 QNN_INLINE vec load_bytes_as_words(const void *p) {
   return _mm256_cvtepu8_epi16(_mm_loadu_si128(p));
 }
@@ -152,8 +180,6 @@ QNN_INLINE vec load_to_every_lane(const void *p) {
 QNN_INLINE vec select_by_top_bit(vec if_clear, vec if_set, vec bytes) {
   return _mm256_blendv_epi8(if_clear, if_set, bytes);
 }
-
-QNN_INLINE unsigned nonzero_spans(vec v) { return 15 ^ _mm256_movemask_pd((__m256d)(v == 0)); }
 
 typedef vec byte_mask;
 #define select_bytes select_by_top_bit
@@ -171,7 +197,6 @@ QNN_INLINE floats nan_to_zero(floats x) {
 
 #define VNNI_ENCODING "%{vex%} "
 #define REGISTER "x"
-#define ONES_OPERAND "m"  // the tile needs all 16 registers
 
 #endif
 
@@ -203,21 +228,26 @@ QNN_INLINE vec dot(vec acc, vec x, vec w, const int element) {
   return acc;
 }
 
-// The same with weights read in place, for tiles that have no registers left to hold them.
-QNN_INLINE vec dot_memory(vec acc, vec x, const vec *w, const int element) {
+// The same with weights that the compiler may leave in memory, when it runs out of registers.
+QNN_INLINE vec dot_anywhere(vec acc, vec x, const vec *w, const int element) {
 #if VNNI
   if (element == QNN_WORDS) {
-    __asm__(VNNI_ENCODING "vpdpwssd %2, %1, %0" : "+" REGISTER(acc) : REGISTER(x), "m"(*w));
+    __asm__(VNNI_ENCODING "vpdpwssd %2, %1, %0"
+            : "+" REGISTER(acc)
+            : REGISTER(x), REGISTER "m"(*w));
   } else {
-    __asm__(VNNI_ENCODING "vpdpbusd %2, %1, %0" : "+" REGISTER(acc) : REGISTER(x), "m"(*w));
+    __asm__(VNNI_ENCODING "vpdpbusd %2, %1, %0"
+            : "+" REGISTER(acc)
+            : REGISTER(x), REGISTER "m"(*w));
   }
-#else
-  vec product;
-  __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-          : "+" REGISTER(acc), "=&" REGISTER(product)
-          : REGISTER(x), "m"(*w));
-#endif
   return acc;
+#else
+  vec sum;
+  __asm__("vpmaddwd %3, %2, %0\n\tvpaddd %1, %0, %0"
+          : "=&" REGISTER(sum)
+          : REGISTER "m"(acc), REGISTER(x), REGISTER "m"(*w));
+  return sum;
+#endif
 }
 
 typedef struct {

@@ -10,7 +10,7 @@ cdef class ConvolutionStep(PanelStep):
     cdef const ptrdiff_t* patch_starts
     cdef const uint8_t* pixel_kinds
     cdef const uint32_t* zero_runs
-    cdef ptrdiff_t reach, kinds, pixels, input_size, copy_start, marks_start
+    cdef ptrdiff_t reach, kinds, pixels, input_size, copy_start
 
     def set_runs(self, run_offsets, run_bytes, patch_starts, patch_offsets, reach):
         """Say what a pixel reads. It spans `reach` bytes."""
@@ -29,10 +29,12 @@ cdef class ConvolutionStep(PanelStep):
         if self.input_size == 2:
             end += 2 * block_bytes
         elif self.tile.split:
-            end += block_bytes + QNN_SPARE_BYTES
-            self.set(&self.marks_start, end)
-            end += block_bytes // 64 + QNN_SPARE_BYTES
+            row_bytes = self.arguments.run_count * self.arguments.run_bytes
+            end += (QNN_SPLIT_ROW_BYTES + QNN_SPLIT_GROWTH * row_bytes) * (rows + 2)
         self.need_scratch(end)
+
+    def split_at(self, centre, weight_offset, run_bytes):
+        self.arguments.split = qnn_split(NULL, 0, run_bytes, centre, weight_offset)
 
     def skip_zeros(self, kinds, zero_runs, pixels, pixel_kinds):
         """Give each kind's mask of the runs that read only zeros, and each image pixel's kind."""
@@ -83,24 +85,25 @@ cdef class ConvolutionStep(PanelStep):
         cdef ptrdiff_t* inputs = <ptrdiff_t*>context.scratch + self.block_rows
         cdef const uint8_t* whole = self.operand(context, 1) + block.at.offsets[1]
         cdef uint8_t* copy = context.scratch + self.copy_start
-        cdef uint8_t* marks = context.scratch + self.marks_start
+        cdef qnn_gemm_args arguments
         self.list_block(context, block)
         if self.input_size == 2:
             self.kernels.widen(copy, whole, NULL, inputs[block.rows - 1] // 2 + self.reach, NULL)
         elif self.tile.split:
-            block.split.whole, block.split.small, block.split.marks = whole, copy, marks
-            if not self.tile.split(copy, marks, whole, inputs[block.rows - 1] + self.reach):
-                block.split.marks = NULL
+            arguments = self.arguments
+            arguments.input, arguments.rows, arguments.split.memory = whole, block.rows, copy
+            arguments.input_rows = inputs + 2 * self.block_rows if self.pixel_kinds else inputs
+            self.tile.split(&arguments)
 
     cdef void multiply(self, const Context* context, const Block* block, const Panel* panel,
                        bint is_last) noexcept nogil:
         cdef const ptrdiff_t* tables = <ptrdiff_t*>context.scratch
-        cdef ptrdiff_t kind, output_size = result_bytes(&self.requantization)
+        cdef ptrdiff_t kind, output_size = result_bytes(self.requantization.result)
         cdef qnn_gemm_args arguments = self.arguments
         if self.input_size == 2:
             arguments.input = context.scratch + self.copy_start + 2 * panel.input_offset
         elif self.tile.split:
-            arguments.input, arguments.split = block.split.small + panel.input_offset, block.split
+            arguments.split.memory = context.scratch + self.copy_start
         else:
             arguments.input = self.operand(context, 1) + block.at.offsets[1] + panel.input_offset
         arguments.output = self.operand(context, 0) + panel.channel * output_size
@@ -115,6 +118,7 @@ cdef class ConvolutionStep(PanelStep):
         for kind in range(self.kinds):
             arguments.rows = block.kind_starts[kind + 1] - block.kind_starts[kind]
             arguments.zero_runs = self.zero_runs[kind] if self.zero_runs else 0
+            arguments.split.first_row = block.kind_starts[kind]
             arguments.output_rows = tables + block.kind_starts[kind]
             arguments.input_rows = arguments.output_rows + self.block_rows
             if arguments.rows:
@@ -123,9 +127,7 @@ cdef class ConvolutionStep(PanelStep):
 
     cdef void finish_block(self, const Context* context, const Block* block,
                            Span channels) noexcept nogil:
-        cdef ptrdiff_t size = result_bytes(&self.requantization)
-        self.finish_pixels(context, block.at.offsets[0], block.rows, size * self.channels,
-                           Span(size * channels.begin, size * channels.end))
+        self.finish_channels(context, block.at.offsets[0], block.rows, channels)
 
 
 cdef class RescaleStep(LoopStep):

@@ -1,5 +1,6 @@
 """Direct convolution in any number of dimensions; a linear layer is the case of none."""
 
+import copy
 import functools
 import math
 from operator import itemgetter
@@ -26,7 +27,10 @@ FEWEST_ROWS, MOST_ROWS = 2 * ROW_UNIT, 64 * ROW_UNIT
 CYCLES_PER_OUTPUT = 0.2
 # Skipping the padding takes a run for each tap and more, smaller tiles.
 SHORTEST_SKIP, SMALLEST_SKIP_SHARE, MOST_SKIPPING_PIXELS = 64, 0.04, 4096
-FEWEST_SPLIT_COLUMNS = 64  # fewer do not repay splitting the input, and finding its marks
+FEWEST_SPLIT_COLUMNS, SHORTEST_SPLIT_ROW = 48, 32  # less does not repay the copy
+LONGEST_SPLIT_ROW = 1 << 17  # within the limit of isa/tiles.h, with padding
+MOST_SPAN_PADDING = 1.125
+UNSIGNED_ZERO_POINT = 16  # up to this, inputs are smaller as they are than as signed bytes
 TILE_NAMES = {native.BYTES: "i8", native.WORDS: "i16", native.SMALL_BYTES: "small_i8"}
 MASK_BITS = 32  # of zero_runs in isa/tiles.h
 
@@ -46,10 +50,10 @@ def _merged_groups(weights: Weights, groups: int, lanes: int) -> Source:
     return Source(shape, read if joined > 1 else weights.read)
 
 
-def _is_channel_slice(x: View, unit: int) -> bool:
-    """Whether `x` is a good share of the channels of a contiguous tensor, of whole `unit`s."""
+def _is_channel_slice(x: View) -> bool:
+    """Whether `x` is a good share of the channels of a contiguous tensor."""
     pixels = x.reshaped((math.prod(x.shape[:-1]), x.shape[-1]))
-    if pixels is None or pixels.strides[1] != 1 or pixels.strides[0] % unit:
+    if pixels is None or pixels.strides[1] != 1:
         return False
     return x.shape[-1] <= pixels.strides[0] <= 4 * x.shape[-1]
 
@@ -122,15 +126,26 @@ def _block_span(shape: Shape, strides: Shape, rows: int) -> int:
 
 
 def suits_small_inputs(isa: native.InstructionSet, weights: Weights, groups: int) -> bool:
-    if isa.gemm[native.SMALL_BYTES] is None or weights.shape[2] % native.SPAN_BYTES:
+    """Whether the tile for small inputs may pay, if its form for the zero point holds them."""
+    inputs, tile = weights.shape[2], isa.gemm[native.SMALL_BYTES]
+    if tile is None or groups > 1 or len(weights) < FEWEST_SPLIT_COLUMNS:
         return False
-    return len(weights) >= groups * FEWEST_SPLIT_COLUMNS and weights.fit_bytes
+    fills_spans = round_up(inputs, tile.depth) <= MOST_SPAN_PADDING * inputs
+    return fills_spans and SHORTEST_SPLIT_ROW <= weights.shape[1] * inputs <= LONGEST_SPLIT_ROW
+
+
+def small_centre(weights: Weights, zero_point: int) -> int | None:
+    """Return the centre at which that tile should take inputs, or None if it should not."""
+    if zero_point <= UNSIGNED_ZERO_POINT:
+        return 0 if weights.fit_bytes else None
+    return zero_point if weights.high - weights.low <= 255 else None
 
 
 class Direct:
     def __init__(
-        self, isa: native.InstructionSet, weights: Weights, geometry: Geometry, small_inputs: bool
+        self, isa: native.InstructionSet, weights: Weights, geometry: Geometry, centre: int | None
     ) -> None:
+        """Give a `centre` from `small_centre`, or None for the other tiles."""
         self.isa, self.geometry, self.sums = isa, geometry, weights.sums
         self.taps_per_output = math.prod(weights.shape[1:])
         source = _merged_groups(weights, geometry.groups, isa.gemm[1].lanes)
@@ -140,13 +155,20 @@ class Direct:
         if groups == 1 and geometry.dilation[-1:] == (1,):
             self.run_grid, length = (*geometry.kernel[:-1], 1), length * geometry.kernel[-1]
             source = source._replace(shape=(1, columns, taps // geometry.kernel[-1], length))
-        if small_inputs and (tile := isa.gemm[native.SMALL_BYTES]):
+        self.real_length, self.weight_offset = length, -weights.low if centre else 0
+        if centre is not None and (tile := isa.gemm[native.SMALL_BYTES]):
             self.matrix = pack_matrix(source, native.SMALL_BYTES, tile)
+            np.add(self.matrix.data, np.uint8(self.weight_offset), out=self.matrix.data)
+            self.centre, self.slack = centre, native.SPLIT_SLACK
         else:
             self.matrix = pack_fastest(isa, source, weights.low, weights.high)
-        self.centre = self.matrix.tile.centre
+            self.centre, self.slack = self.matrix.tile.centre, self.matrix.run_length - length
         self.last_group_start = (groups - 1) * length
-        self.slack = self.matrix.run_length - length
+
+    def centred_at(self, centre: int) -> "Direct":
+        other = copy.copy(self)
+        other.centre = centre
+        return other
 
     def cycles(self, result: View) -> float:
         compute = math.prod(result.shape[:-1]) * self.matrix.cycles_per_row
@@ -157,8 +179,7 @@ class Direct:
     def _readable(self, schedule: Schedule, x: View, padding: Pairs) -> View:
         """Return the padded input with pixels in rising order and every run contiguous."""
         x = schedule.pad(x, ((0, 0), *padding, (0, 0)), x.unsigned_zero_point)
-        unit = native.SPAN_BYTES if self.matrix.element == native.SMALL_BYTES else 1
-        if not (self.run_grid == self.geometry.kernel and _is_channel_slice(x, unit)):
+        if not (self.run_grid == self.geometry.kernel and _is_channel_slice(x)):
             x = schedule.contiguous(x)
         return schedule.with_slack(x, self.slack)
 
@@ -184,6 +205,8 @@ class Direct:
             runs = tap_offsets(kernel, dilation, x.strides[1:])
         runs = [matrix.itemsize * offset for offset in runs]
         step.set_runs(runs, run_bytes, matrix.patch_starts, patch_offsets, reach)
+        if matrix.element == native.SMALL_BYTES:
+            step.split_at(self.centre, self.weight_offset, min(self.real_length, run_bytes))
         return reach
 
     def emit(
@@ -192,7 +215,8 @@ class Direct:
         matrix, skipped = self.matrix, self._skipped_taps(x, padding, result)
         x = self._readable(schedule, x, padding)
         shape, strides = pixel_nest(self.geometry, x, result)
-        rows = block_rows(matrix.data.size, matrix.itemsize * x.shape[-1], math.prod(shape))
+        copied = self.taps_per_output if matrix.element == native.SMALL_BYTES else x.shape[-1]
+        rows = block_rows(matrix.data.size, matrix.itemsize * copied, math.prod(shape))
         cycles = self.cycles(result)
         costs = (cycles, matrix.data.size / BYTES_PER_CYCLE, 2 * x.size / BYTES_PER_CYCLE)
         tile = matrix.tile

@@ -83,11 +83,6 @@ cdef class FloatConvolutionStep(ConvolutionStep):
                 self.kernels.floats.gemm.run(arguments)
                 arguments.prefetches = False
 
-    cdef void finish_block(self, const Context* context, const Block* block,
-                           Span channels) noexcept nogil:
-        self.finish_pixels(context, block.at.offsets[0], block.rows, 4 * self.channels,
-                           Span(4 * channels.begin, 4 * channels.end))
-
 
 cdef class FloatProductStep(LoopStep):
     """The nest is over (matrix..., panel of columns, row). Both inputs have contiguous rows."""

@@ -135,12 +135,13 @@ def count_patches(source: Source, tile: "native.GemmTile") -> int:
 def pack_matrix(
     source: Source, element: int, tile: "native.GemmTile", patch_count: int = 0
 ) -> PackedMatrix:
-    """Without patches, the weights must fit the tile's element."""
+    """Without patches, weights that do not fit the tile's element wrap."""
     dtype = np.dtype(np.int16 if element == native.WORDS else np.int8)
     size = padded_size(source.shape, tile) + patch_count * tile.lanes * tile.depth
     data, table, start, vector = aligned_memory(size * dtype.itemsize), [], 0, 0
     patch_starts = np.zeros(source.shape[0] * ceil_div(source.shape[1], tile.lanes) + 1, np.intp)
     patch_groups = np.empty(patch_count, np.int32)
+    group_bytes = 4 if element == native.SMALL_BYTES else tile.depth * dtype.itemsize
     for first_group, first_column, columns, rows in _pieces(source, tile):
         if patch_count:
             rows, patches = _as_bytes(rows, tile)
@@ -152,7 +153,7 @@ def pack_matrix(
             for first, count in panel_starts(columns, tile):
                 block = own[first : first + round_up(count, tile.lanes)]
                 end, next_vector = start + block.nbytes, vector + len(block) // tile.lanes
-                native.interleave(block, tile.depth * dtype.itemsize, data[start:end])
+                native.interleave(block, group_bytes, data[start:end])
                 if patch_count:
                     tail = patches.weights[slice(*patch_starts[[vector, next_vector]] - done)]
                     data[end : end + tail.size] = tail.reshape(-1).view(np.uint8)

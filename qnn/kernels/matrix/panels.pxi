@@ -19,7 +19,6 @@ cdef struct Block:
     ptrdiff_t first, rows
     Position at
     ptrdiff_t kind_starts[MAX_KINDS + 1]
-    qnn_split split
 
 
 cdef class PanelStep(Step):
@@ -38,7 +37,9 @@ cdef class PanelStep(Step):
 
     def __init__(self, isa, matrix, requantization, shape, strides, blocks, costs):
         """`blocks` is the most rows in one, and the multiple at which they are cut."""
-        if requantization is not None:  # a float layer has neither
+        if requantization is None:  # a float layer, which has tiles of its own
+            self.requantization.result = QNN_TO_FLOATS
+        else:
             self.tile = &self.kernels.gemm[<int>matrix.element]
             self.requantization = self.keep_requantization(requantization)
         self.weights = <uint8_t*>self.keep(matrix.data, np.uint8)
@@ -62,6 +63,12 @@ cdef class PanelStep(Step):
     cdef void finish_block(self, const Context* context, const Block* block,
                            Span channels) noexcept nogil:
         pass
+
+    cdef void finish_channels(self, const Context* context, ptrdiff_t start, ptrdiff_t pixels,
+                              Span done) noexcept nogil:
+        cdef ptrdiff_t size = result_bytes(self.requantization.result)
+        self.finish_pixels(
+            context, start, pixels, size * self.channels, Span(size * done.begin, size * done.end))
 
     cdef inline Span channels_of(self, Span panels) noexcept nogil:
         cdef const Panel* last = &self.panels[panels.end - 1]

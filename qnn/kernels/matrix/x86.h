@@ -4,6 +4,7 @@
 #define GEMM_ROWS 6
 // Narrow panels take more rows; beyond 8 the row pointers no longer fit the registers.
 #define GEMM_MOST_ROWS 8
+#define LOW_TILE_BYTES 256  // of a row; the panel then stays in L1
 
 QNN_INLINE vec broadcast_group(const uint8_t *p) {
   int32_t group;
@@ -142,9 +143,11 @@ QNN_INLINE void gemm_panel(const qnn_gemm_args *shared, const int vectors, const
   const qnn_gemm_args args = *shared;  // a copy, which no store of bytes can alias
   const int tall = 2 * vectors > GEMM_VECTORS ? GEMM_ROWS : GEMM_MOST_ROWS;
   const range_vectors range = broadcast_range(args.requantization.range);
-  prefetcher ahead = plan_prefetch(&args, tall, vectors);
+  // Lower tiles overlap their rounding better with the next one's products, but read more weights.
+  const bool is_low = vectors > 2 && args.run_count * args.run_bytes <= LOW_TILE_BYTES;
+  prefetcher ahead = plan_prefetch(&args, is_low ? 4 : tall, vectors);
   ptrdiff_t row = 0;
-  for (; args.rows - row == tall || args.rows - row > tall + 2; row += tall) {
+  for (; !is_low && (args.rows - row == tall || args.rows - row > tall + 2); row += tall) {
     gemm_tile(&args, row, &ahead, range, tall, vectors, element);
   }
   FINISH_ROWS(row, args.rows, gemm_tile(&args, row, &ahead, range, height, vectors, element));

@@ -1,7 +1,8 @@
 // The word tile that trades multiplications for additions; tiles.h has the identity.
 //
-// Zen has four vector pipes, of which two multiply. Two groups in pairs and a third one plain take
-// two dot products and two additions, which keeps all four busy: three groups in the time of two.
+// Zen has four vector pipes, of which two multiply. With VNNI, two groups in pairs and a third one
+// plain take two dot products and two additions, which keeps all four busy: three groups in the
+// time of two. Without it the instructions are as many as before, but wait less for those two.
 
 #define PAIRED_ROWS 4
 
@@ -11,25 +12,38 @@ static bool is_zen(void) { return __builtin_cpu_is("amd"); }
 QNN_INLINE vec input_products(const uint8_t *const *input, ptrdiff_t paired, const int rows) {
   vec sum[PAIRED_ROWS] = {0};
   for (ptrdiff_t k = 0; k < paired; k += VECTOR_BYTES) {
-    const ptrdiff_t count = at_most(paired - k, VECTOR_BYTES);
+    const byte_mask own = bytes_between(0, paired - k);
     QNN_UNROLL for (int r = 0; r < rows; r++) {
       const uint8_t *x = input[r] + k;
-      sum[r] = dot(sum[r], load_first(x, count), load_first(x + paired, count), QNN_WORDS);
+      sum[r] = dot(sum[r], select_bytes(ZERO, load(x), own), load(x + paired), QNN_WORDS);
     }
   }
   const vec ab = V(add_epi32)(V(unpacklo_epi32)(sum[0], sum[1]), V(unpackhi_epi32)(sum[0], sum[1]));
   const vec cd = V(add_epi32)(V(unpacklo_epi32)(sum[2], sum[3]), V(unpackhi_epi32)(sum[2], sum[3]));
   vec all = V(add_epi32)(V(unpacklo_epi64)(ab, cd), V(unpackhi_epi64)(ab, cd));
-  all = V(add_epi32)(all, V(shuffle_i32x4)(all, all, _MM_SHUFFLE(1, 0, 3, 2)));
-  return V(add_epi32)(all, V(shuffle_i32x4)(all, all, _MM_SHUFFLE(2, 3, 0, 1)));
+  QNN_UNROLL for (int bytes = VECTOR_BYTES; bytes > 16; bytes /= 2) {
+    vec other = all;
+    zip_lanes(&all, &other);
+    all = V(add_epi32)(all, other);
+  }
+  return all;
 }
 
 // Assembly, or compilers would make all the sums first and spill them.
 QNN_INLINE vec paired_dot(vec acc, const vec x[2], const vec w[2]) {
+#if VNNI
   __asm__("vpaddw %1, %4, %%zmm30\n\tvpaddw %2, %3, %%zmm31\n\tvpdpwssd %%zmm30, %%zmm31, %0"
           : "+v"(acc)
           : "v"(x[0]), "v"(x[1]), "v"(w[0]), "v"(w[1])
           : "xmm30", "xmm31");
+#else
+  __asm__(
+      "vpaddw %1, %4, %%ymm14\n\tvpaddw %2, %3, %%ymm15\n\t"
+      "vpmaddwd %%ymm14, %%ymm15, %%ymm15\n\tvpaddd %%ymm15, %0, %0"
+      : "+x"(acc)
+      : "x"(x[0]), "x"(x[1]), "x"(w[0]), "x"(w[1])
+      : "xmm14", "xmm15");
+#endif
   return acc;
 }
 

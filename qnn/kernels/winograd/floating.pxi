@@ -43,8 +43,3 @@ cdef class FloatWinogradStep(WinogradStep):
         self.kernels.floats.winograd_output(
             self.operand(context, 0) + at.offsets[0] + 4 * panel.channel, &window, sums,
             self.sum_bytes, &ending)
-
-    cdef void finish_block(self, const Context* context, const Block* block,
-                           Span channels) noexcept nogil:
-        self.finish_tiles(
-            context, block, 4 * self.channels, Span(4 * channels.begin, 4 * channels.end))

@@ -81,8 +81,9 @@ static void winograd_output(uint8_t *restrict output, const qnn_window *tile,
       QNN_UNROLL for (int x = 0; x < 4; x++) {
         acc[x] = ((signed_sums)(m[6 * y + x] * inverse_of_9) >> 6) + bias;
       }
-      store_pixels(output + y * window.row_stride + channel, window.column_stride, window.columns,
-                   count, acc, parameters.multiplier + channel, parameters.range);
+      store_pixels(output + y * window.row_stride + channel * result_bytes(parameters.result),
+                   window.column_stride, window.columns, count, acc,
+                   parameters.multiplier + channel, parameters.result, parameters.range);
     }
   }
 }

@@ -27,7 +27,7 @@ cdef class WinogradStep(PanelStep):
         self.set(&self.left, left)
         self.set(&self.output_height, output_size[0])
         self.set(&self.output_width, output_size[1])
-        self.types, self.padding = "BB", <uint8_t*>self.keep(padding, np.uint8)
+        self.types, self.padding = ".B", <uint8_t*>self.keep(padding, np.uint8)
         for point in range(36):
             self.set(&self.pixels[point],
                      (point // 6 - top) * pixel_strides[0] + (point % 6 - left) * pixel_strides[1])
@@ -115,8 +115,9 @@ cdef class WinogradStep(PanelStep):
                                const Panel* panel, const uint8_t* sums) noexcept nogil:
         cdef qnn_requantization requantization = from_channel(self.requantization, panel.channel)
         cdef qnn_window window = self.window_at(at, panel.columns)
-        self.kernels.winograd_output(self.operand(context, 0) + at.offsets[0] + panel.channel,
-                                     &window, sums, self.sum_bytes, &requantization)
+        cdef ptrdiff_t start = at.offsets[0] + panel.channel * result_bytes(requantization.result)
+        self.kernels.winograd_output(
+            self.operand(context, 0) + start, &window, sums, self.sum_bytes, &requantization)
 
     cdef void transform_outputs(self, const Context* context, const Block* block,
                                 const Panel* panel) noexcept nogil:
@@ -129,10 +130,6 @@ cdef class WinogradStep(PanelStep):
 
     cdef void finish_block(self, const Context* context, const Block* block,
                            Span channels) noexcept nogil:
-        self.finish_tiles(context, block, self.channels, channels)
-
-    cdef void finish_tiles(self, const Context* context, const Block* block, ptrdiff_t pixel_bytes,
-                           Span done) noexcept nogil:
         cdef qnn_window window
         cdef Position at = block.at
         cdef ptrdiff_t tiles, y, pixels, remaining = block.rows
@@ -141,7 +138,7 @@ cdef class WinogradStep(PanelStep):
             window = self.window_at(&at, self.channels)
             pixels = min(4 * tiles, self.output_width - 4 * at.index[2])
             for y in range(window.rows):
-                self.finish_pixels(
-                    context, at.offsets[0] + y * window.row_stride, pixels, pixel_bytes, done)
+                self.finish_channels(
+                    context, at.offsets[0] + y * window.row_stride, pixels, channels)
             advance(&self.loop, &at, tiles)
             remaining -= tiles

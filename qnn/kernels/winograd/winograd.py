@@ -23,7 +23,7 @@ SUM_LIMIT = 1 << 25  # winograd/transforms.h derives it
 INT16_LIMIT = 32767
 WEIGHT_GAIN, INPUT_GAIN = 144, 100  # the most by which the transforms multiply a magnitude
 SHORTEST_PAIRING = 48  # input channels; with fewer, the correction costs what pairing saves
-PAIRED_TIME = 0.8  # measured on Zen 4; the instruction count promises 2/3
+PAIRED_TIME = 0.8  # measured with VNNI on Zen 4, where the instruction count promises 2/3
 TILE_UNIT = 4
 # A block's transformed inputs and sums should stay in L2. Weights that do not fit beside them
 # are read again for each block, which makes larger blocks the lesser evil.

@@ -1,0 +1,179 @@
+// The copy of a block's rows that the tile for small inputs reads; x86_small.h says what is small.
+//
+// Rows are copied less their centre, with their runs end to end. In a span that is too large, one
+// group or both keep only their low bits and go on a list of excesses. If that list grows faster
+// than the tile can afford, the remaining rows are copied as words instead.
+
+#define LOW_BITS 3  // leaves at most 31 of a byte, and four of those are small
+// Where the tile costs as much with its excesses as on words.
+#define EXCESSES_PER_TEN_SPANS 8
+#define MOST_ROWS_ON_CREDIT 8
+
+// A row with excesses has a slot, numbered from 1, for its high bits and for their products.
+typedef struct {
+  int32_t term;  // takes the offset of the weights out of the row's sums
+  uint32_t slot, first_excess;
+} split_row;
+
+// A row's odd one out is followed by one of slot 0, whose high bits are 0.
+typedef struct {
+  uint16_t group, slot;
+} split_excess;
+
+// Two excesses of a row, as every panel wants them. Offsets are for a panel of one vector.
+typedef struct {
+  uint8_t high[2][4];
+  uint32_t weights[2], products;
+  int32_t continues;  // all ones if the pair before this one is of the same row
+} split_pair;
+
+// A row of words has its even elements in `copy` and its odd ones in `odd`.
+typedef struct {
+  uint8_t *products, *copy, *odd, *high;
+  split_row *rows;
+  split_excess *excesses;
+  split_pair *pairs;
+  ptrdiff_t pitch, small_rows;
+} split_block;
+
+QNN_INLINE split_block lay_out_block(const qnn_gemm_args *args) {
+  split_block block = {.pitch = args->run_count * args->run_bytes};
+  const ptrdiff_t bytes = (args->rows * block.pitch + 95) & -64;  // stores overrun by a vector
+  block.products = args->split.memory + 128;
+  block.copy = block.products + (args->rows + 1) * GEMM_VECTORS * VECTOR_BYTES;
+  block.odd = block.copy + bytes;
+  block.excesses = (split_excess *)(block.odd + bytes);
+  block.high = block.odd + 2 * bytes;
+  block.rows = (split_row *)(block.high + block.pitch + bytes);
+  block.pairs = (split_pair *)(block.rows + args->rows + 1);
+  return block;
+}
+
+// The copy takes 32 bytes at a time, whatever the width of the tile: runs are often short.
+#define Y(operation) _mm256_##operation
+
+// Where the next excess goes, and the excess that the first group of the next vector would be.
+typedef struct {
+  split_excess *end;
+  uint32_t next;
+} excess_list;
+
+// Append by a table: a loop over the bits would often be mispredicted.
+QNN_INLINE void append_excesses(excess_list *list, unsigned groups) {
+  typedef uint32_t four __attribute__((vector_size(16)));
+  static const four set_bits[16] = {{0},    {0},       {1},       {0, 1},      {2},    {0, 2},
+                                    {1, 2}, {0, 1, 2}, {3},       {0, 3},      {1, 3}, {0, 1, 3},
+                                    {2, 3}, {0, 2, 3}, {1, 2, 3}, {0, 1, 2, 3}};
+  QNN_UNROLL for (int first = 0; first < 8; first += 4) {
+    const four excesses = set_bits[groups >> first & 15] + list->next + first;
+    memcpy(list->end, &excesses, sizeof excesses);
+    list->end += __builtin_popcount(groups >> first & 15);
+  }
+}
+
+// The two groups of a span share the tile's lanes of 16 bits.
+QNN_INLINE __m256i span_sums(__m256i pairs) {
+  return Y(add_epi16)(pairs, Y(shuffle_epi32)(pairs, _MM_SHUFFLE(2, 3, 0, 1)));
+}
+
+// Return the small part of `x - centre`, and list the rest.
+QNN_INLINE __m256i take_excesses(excess_list *list, uint8_t *high, __m256i x, __m256i centre,
+                                 const bool is_signed) {
+  const int limit = is_signed ? 127 : 256, low_limit = (1 << LOW_BITS) - 1;
+  const __m256i ones = Y(set1_epi8)(1), low = Y(set1_epi8)(low_limit);
+  __m256i pairs = Y(maddubs_epi16)(is_signed ? Y(subs_epu8)(x, centre) : x, ones);
+  __m256i sums = span_sums(pairs);
+  if (is_signed) {
+    const __m256i negative = Y(maddubs_epi16)(Y(subs_epu8)(centre, x), ones);
+    pairs = Y(max_epi16)(pairs, negative), sums = Y(max_epi16)(sums, span_sums(negative));
+  }
+  const __m256i large = Y(cmpgt_epi16)(sums, Y(set1_epi16)(limit));
+  if (!Y(movemask_epi8)(large)) return Y(sub_epi8)(x, centre);
+
+  // A group may stay whole if it fits beside the other one's low bits. The second has first choice.
+  const __m256i tall = Y(cmpgt_epi16)(pairs, Y(set1_epi16)(limit - 2 * low_limit));
+  const __m256i fits = Y(cmpeq_epi32)(tall, Y(setzero_si256)());
+  const __m256i whole = (large == 0) | (fits & ~Y(srli_epi64)(fits, 32));
+  append_excesses(list, 255 ^ Y(movemask_ps)((__m256)whole));
+  Y(storeu_si256)((__m256i *)high, Y(sub_epi8)(Y(srli_epi16)(x & ~low, LOW_BITS),
+                                               Y(srli_epi16)(centre & ~low, LOW_BITS)));
+  return Y(sub_epi8)(x & (whole | low), centre & (whole | low));
+}
+
+// Copy a row as small bytes, or as words if there is no list.
+QNN_INLINE void copy_row(const qnn_gemm_args *args, const split_block *block, ptrdiff_t row,
+                         excess_list *list, uint8_t *high, __m256i last_bytes,
+                         const bool is_signed) {
+  const __m256i zero = Y(setzero_si256)();
+  const __m256i centre = is_signed ? Y(set1_epi8)(args->split.centre) : zero;
+  const __m256i word_centre = Y(srli_epi16)(centre, 8);
+  const ptrdiff_t last = (args->run_bytes - 1) & -32;
+  uint8_t *const copy = block->copy + row * block->pitch, *odd = block->odd + row * block->pitch;
+  const uint32_t first_excess = list ? list->next : 0;
+  __m256i total = zero;
+  for (ptrdiff_t run = 0, at = 0; run < args->run_count; run++, at += args->run_bytes) {
+    const uint8_t *input = args->input + args->input_rows[row] + args->run_offsets[run];
+    for (ptrdiff_t k = 0; k <= last; k += 32) {
+      __m256i x = Y(loadu_si256)((const __m256i *)(input + k));
+      if (k == last) x = (x & last_bytes) | (centre & ~last_bytes);
+      if (is_signed) total += Y(sad_epu8)(x, zero);
+      if (list) {
+        list->next = first_excess + (size_t)(at + k) / 4;
+        x = take_excesses(list, high + at + k, x, centre, is_signed);
+      } else {
+        Y(storeu_si256)((__m256i *)(odd + at + k), Y(sub_epi16)(Y(srli_epi16)(x, 8), word_centre));
+        x = Y(sub_epi16)(x & Y(set1_epi16)(255), word_centre);
+      }
+      Y(storeu_si256)((__m256i *)(copy + at + k), x);
+    }
+  }
+  if (!is_signed) return;
+  const __m128i halves = Y(castsi256_si128)(total) + Y(extracti128_si256)(total, 1);
+  const int64_t sum = halves[0] + halves[1] - args->run_count * (last + 32) * args->split.centre;
+  block->rows[row].term = -sum * args->split.weight_offset;
+}
+
+QNN_INLINE void pair_excesses(const split_block *block, ptrdiff_t count) {
+  split_pair *pair = block->pairs;
+  for (size_t first = 0, previous = 0; first < (size_t)count; first += 2, pair++) {
+    const split_excess two[2] = {block->excesses[first], block->excesses[first + 1]};
+    QNN_UNROLL for (int i = 0; i < 2; i++) {
+      memcpy(pair->high[i], block->high + two[i].slot * block->pitch + 4 * two[i].group, 4);
+      pair->weights[i] = two[i].group * VECTOR_BYTES;
+    }
+    pair->products = two[0].slot * VECTOR_BYTES, pair->continues = -(two[0].slot == previous);
+    previous = two[0].slot;
+  }
+}
+
+QNN_INLINE void split_rows(const qnn_gemm_args *shared, const bool is_signed) {
+  const qnn_gemm_args args = *shared;
+  split_block block = lay_out_block(&args);
+  const __m256i index = {0x0706050403020100, 0x0f0e0d0c0b0a0908, 0x1716151413121110,
+                         0x1f1e1d1c1b1a1918};
+  const __m256i last_bytes =
+      Y(cmpgt_epi8)(Y(set1_epi8)((args.split.run_bytes - 1) % 32 + 1), index);
+  const ptrdiff_t allowance = EXCESSES_PER_TEN_SPANS * block.pitch / QNN_SPAN_BYTES;
+  ptrdiff_t row = 0, count = 0, budget = allowance * at_most(args.rows / 8, MOST_ROWS_ON_CREDIT);
+  memset(block.high, 0, 4);
+  for (uint32_t slot = 1; row < args.rows; row++) {
+    excess_list list = {block.excesses + count, slot << 16};
+    copy_row(&args, &block, row, &list, block.high + slot * block.pitch, last_bytes, is_signed);
+    *list.end = (split_excess){0};
+    const ptrdiff_t end = (list.end - block.excesses + 1) & -2;
+    if (10 * end > (budget += allowance)) break;
+    block.rows[row].first_excess = count, block.rows[row].slot = slot & -(end > count);
+    slot += end > count, count = end;
+  }
+  block.small_rows = row, block.rows[row].first_excess = count;
+  for (; row < args.rows; row++) {
+    copy_row(&args, &block, row, NULL, NULL, last_bytes, is_signed);
+    block.rows[row].slot = 0;
+  }
+  pair_excesses(&block, count);
+  memcpy(args.split.memory, &block, sizeof block);
+}
+
+static void split_inputs(const qnn_gemm_args *args) {
+  args->split.centre ? split_rows(args, true) : split_rows(args, false);
+}

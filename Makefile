@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNELS := $(shell find qnn -name '*.pxi' -o -name '*.[ch]')
 
-.PHONY: demo test test-arm sanitize fuzz lint format dist clean
+.PHONY: demo test test-arm test-windows sanitize fuzz lint format dist clean
 
 demo: $(VENV)/has-qnn $(VENV)/has-demo-extra
 	$(BIN)/python examples/resnet.py $(ARGS)
@@ -14,6 +14,9 @@ test: $(VENV)/has-qnn $(VENV)/has-test-extra
 
 test-arm: $(VENV)/has-pip
 	PYTHON=$(BIN)/python tests/emulated.sh $(ARGS)
+
+test-windows: $(VENV)/has-pip
+	PYTHON=$(BIN)/python tests/windows.sh $(ARGS)
 
 sanitize: $(VENV)/has-qnn $(VENV)/has-test-extra
 	$(BIN)/pip install -qq "setuptools>=77" "Cython>=3.1"

@@ -43,6 +43,9 @@ FLOAT_WIDTHS: dict[str, dict[str, list[str]]] = {
     "__x86_64__": {"avx2": [*AVX2, "-mfma"], "avx512": [*AVX512, "-mfma"]},
     "__AARCH64EL__": {"neon": NEON},
 }
+# Windows aligns the stack to 16 bytes only, and GCC would spill wider vectors as if it were more.
+# Python's headers look for MS_WIN64, which only Microsoft's compiler gets from them.
+WINDOWS_FLAGS = ["-Wa,-muse-unaligned-vector-move", "-DMS_WIN64"]
 
 if sys.platform == "darwin":
     # A universal Python would compile each file for both architectures.
@@ -50,13 +53,24 @@ if sys.platform == "darwin":
 
 
 class BuildKernels(build_ext):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        if sys.platform == "win32":  # The kernels are written in GCC's dialect of C.
+            self.compiler = "mingw32"
+
     def build_extension(self, ext: Extension) -> None:
+        macros, common = self.macros(), FLAGS
+        if "_WIN64" in macros:
+            common = [*FLAGS, *WINDOWS_FLAGS]
+            ext.sources.append(str(PACKAGE / "runtime" / "windows.c"))
+            ext.extra_link_args = ["-static", "-pthread"]  # so that the wheel needs no DLL of GCC's
+
         def compile_tiles(source: str, flags: list[str], folder: str = "") -> str:
             path = str(PACKAGE / "kernels" / "isa" / source)
             objects = os.path.join(self.build_temp, folder)
-            return self.compiler.compile([path], objects, extra_postargs=FLAGS + flags)[0]
+            return self.compiler.compile([path], objects, extra_postargs=common + flags)[0]
 
-        target = self.target()
+        target = next((target for target in TILES if target in macros), "")
         tiles = {**TILES.get(target, {}), "portable.c": [], "dispatch.c": []}
         widths = {**FLOAT_WIDTHS.get(target, {}), "portable": []}
         with ThreadPoolExecutor() as pool:
@@ -67,8 +81,8 @@ class BuildKernels(build_ext):
             ]
         ext.extra_objects = [job.result() for job in jobs]
         openmp = ["-fopenmp"] if self.has_openmp() else []
-        ext.extra_compile_args = [*FLAGS, *openmp, "-Wno-unused-function"]
-        ext.extra_link_args = openmp
+        ext.extra_compile_args = [*common, *openmp, "-Wno-unused-function"]
+        ext.extra_link_args += openmp
         super().build_extension(ext)
 
     def compile_probe(self, folder: str, code: str, flags: list[str]) -> str:
@@ -76,10 +90,9 @@ class BuildKernels(build_ext):
         source.write_text(code)
         return self.compiler.compile([str(source)], folder, extra_postargs=flags)[0]
 
-    def target(self) -> str:
+    def macros(self) -> list[str]:
         with tempfile.TemporaryDirectory() as folder:
-            macros = Path(self.compile_probe(folder, "", ["-E", "-dM"])).read_text().split()
-        return next((target for target in TILES if target in macros), "")
+            return Path(self.compile_probe(folder, "", ["-E", "-dM"])).read_text().split()
 
     def has_openmp(self) -> bool:
         code = "#include <omp.h>\nint main(void) { return omp_get_thread_num(); }\n"

@@ -21,6 +21,7 @@ trials.register_profile(
 trials.register_profile(
     "thorough", trials.get_profile("seeded"), max_examples=600, derandomize=False
 )
+trials.register_profile("brief", trials.get_profile("seeded"), max_examples=5)
 trials.load_profile("seeded")
 
 if SANITIZED:

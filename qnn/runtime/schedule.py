@@ -9,7 +9,7 @@ from qnn.arrays import MAX_ELEMENTS, Array, DType, Shape
 from qnn.runtime import native, settings
 from qnn.runtime.fuse import Task
 from qnn.runtime.sizes import Derived, derive_sizes, most
-from qnn.runtime.view import INT8, Buffer, View, dense_strides, loop_nest
+from qnn.runtime.view import INT8, UINT8, Buffer, View, dense_strides, loop_nest
 
 BYTES_PER_CYCLE = 8  # what one core moves beyond its L2 cache
 ROW_BYTES_PER_CYCLE = 16  # what a typical element-wise kernel reads and writes
@@ -78,7 +78,8 @@ class Schedule:
         """Append a step. One that `takes_followers` reports each finished range of its output."""
         outputs, operands = (output, *more_outputs), (output, *more_outputs, *inputs)
         for code, view in zip(step.types, operands, strict=False):
-            assert code in (".", view.dtype.char.replace("b", "B").replace("l", "q")), kernel
+            stored = UINT8 if view.dtype == INT8 else view.dtype
+            assert code in (".", stored.char) or stored == code, kernel  # an integer has two codes
         if not any(view.size for view in outputs):
             return
         if cycles is None:

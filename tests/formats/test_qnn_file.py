@@ -177,6 +177,7 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(saved, monkeypatch):
     assert (saved.read_bytes(), list(saved.parent.iterdir())) == (b"the old file", [saved])
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs links and modes")
 def test_saving_follows_a_link_and_keeps_permissions(saved):
     saved.write_bytes(b"the old file")
     saved.chmod(0o640)

@@ -4,7 +4,6 @@ import contextlib
 import faulthandler
 import mmap
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -26,6 +25,8 @@ measures_memory = pytest.mark.skipif(
 
 def in_fork(function):
     """Call `function` in a child of this process, and fail unless it returns."""
+    if not hasattr(os, "fork"):
+        pytest.skip("needs fork")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads
         child = os.fork()
@@ -66,6 +67,8 @@ def resident_bytes():
 @contextlib.contextmanager
 def memory_cap(spare_bytes):
     """Let the address space grow by only so much, as `ulimit -v` would."""
+    import resource  # which Windows lacks
+
     limits = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (_memory(0) + spare_bytes, limits[1]))
     try:

@@ -21,7 +21,7 @@ SITE = re.compile(r"^ *(\w+):\t([\w ]+)\t(\{vex\} )?(vpdp\w+) +(\S+),(%\w+),(%\w
 FRAME = 128 + 3 * 64  # the red zone, and three saved vectors
 STUB_BYTES = 256
 # Mapped now, beside the extension that has just loaded, since a jump reaches only 2 GB.
-STUB_SPACE = {name: mmap.mmap(-1, 16384 * STUB_BYTES, mmap.MAP_PRIVATE) for name in HOSTS}
+STUB_SPACE = {name: mmap.mmap(-1, 16384 * STUB_BYTES, access=mmap.ACCESS_COPY) for name in HOSTS}
 
 # Each adds the dot products of x and w to acc, and may overwrite w, a and b.
 BODIES = {

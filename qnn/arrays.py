@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 Array = np.ndarray[Any, np.dtype[Any]]
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
+Pairs = tuple[tuple[int, int], ...]
+"""How much comes before and after on each axis."""
 
 MAX_RANK = 8
 MAX_ELEMENTS = 1 << 34
@@ -28,8 +31,8 @@ def round_up(value: int, unit: int) -> int:
 
 
 def check_shape(shape: Sequence[int], what: str) -> Shape:
-    """Return `shape` as Python integers, after refusing one that no real model has."""
-    shape = tuple(int(size) for size in shape)
+    """Refuse a shape that no real model has, and return it with NumPy's integers as Python's."""
+    shape = tuple(int(size) if isinstance(size, Real | str) else size for size in shape)
     if len(shape) > MAX_RANK:
         raise ValueError(f"{what} has {len(shape)} dimensions; the limit is {MAX_RANK}")
     if any(size < 0 for size in shape):

@@ -2,23 +2,19 @@
 
 import math
 import operator
-import struct
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from qnn.arrays import Array, DType, Shape, check_shape
+from qnn.kernels.rows.conversion import AFFINE, CHANNEL, emit_conversion
 from qnn.runtime import native, settings
 from qnn.runtime.cache import Binder, ProgramCache
 from qnn.runtime.link import Template
 from qnn.runtime.schedule import Schedule
-from qnn.runtime.view import FLOAT32, INT8, INT32, UINT8, View, loop_nest
+from qnn.runtime.view import FLOAT32, INT8, INT32, UINT8
 
-# The kernels' qnn_affine, which serves a whole row, and qnn_channel, which serves one element.
-AFFINE = np.dtype([("scale", FLOAT32), ("zero_point", UINT8), ("flip", UINT8)], align=True)
-CHANNEL = np.dtype([("scale", FLOAT32), ("fraction", FLOAT32), ("whole", INT32)])
 SHORTEST_ROW = 8  # elements that are worth a kernel call of their own
 _BYTE_RANGES = {UINT8: range(256), INT8: range(-128, 128)}
 _programs, _binder = ProgramCache[native.Program](1 << 20), Binder([])
@@ -165,23 +161,6 @@ def as_float32(x: ArrayLike, name: str) -> Array:
         return array.astype(FLOAT32)
 
 
-def emit_quantize(schedule: Schedule, x: View, scale: float, zero_point: int, dtype: DType) -> View:
-    result = schedule.new(x.shape, dtype, x.order).quantized(scale, zero_point)
-    step = native.RowStep(
-        schedule.isa, "quantize", struct.pack("f2B0f", scale, result.unsigned_zero_point, 0)
-    )
-    return schedule.rows(step, "quantize", result, x)
-
-
-def emit_dequantize(schedule: Schedule, x: View) -> View:
-    assert x.scale is not None
-    flip = 0 if x.is_unsigned else 128
-    step = native.RowStep(
-        schedule.isa, "dequantize", struct.pack("f2B0f", x.scale, x.unsigned_zero_point, flip)
-    )
-    return schedule.rows(step, "dequantize", schedule.new(x.shape, FLOAT32, x.order), x)
-
-
 def _parameter_table(q: QTensor, source: Array) -> Array:
     """Return the scales and zero points as a kernel reads them, shaped to broadcast.
 
@@ -206,33 +185,16 @@ def _parameter_table(q: QTensor, source: Array) -> Array:
     return table.reshape(len(table), *[1] * (q.ndim - 1 - q.axis))
 
 
-def _emit_conversion(schedule: Schedule, x: View, table: View, dtype: DType) -> View:
-    quantizes, result = dtype != FLOAT32, schedule.new(x.shape, dtype, x.order)
-    kernel = "quantize" if quantizes else "dequantize"
-    if table.dtype == CHANNEL:
-        limits = np.iinfo(dtype if quantizes else x.dtype)
-        each = native.RowStep(
-            schedule.isa, f"{kernel}_channels", struct.pack("2i", limits.min, limits.max)
-        )
-        return schedule.rows(each, kernel, replace(result, flipped=False), x, table)
-    x = x if x.is_dense(x.order) else schedule.copy(x, x.order)
-    operands = (result, x, table.broadcast_to(x.shape))
-    step = native.RowParametersStep(schedule.isa, kernel)
-    step.loop_over(*loop_nest(*operands), unit=256)
-    schedule.emit(step, kernel, *operands, cycles=x.size / 2, takes_followers=True)
-    return result
-
-
 def _convert(source: Array, q: QTensor, dtype: DType) -> Array:
     """Quantize or dequantize an array to `dtype`, with the parameters of `q`."""
     inputs = (source, _parameter_table(q, source))
     kind = (inputs[1].itemsize, dtype, settings.active)
-    key = (native.layout_keys(inputs), kind)
+    key = (native.program_key(inputs, ()), kind)
 
     def plan() -> Template:
         schedule = Schedule(inputs)
         x, table = (schedule.input(range(array.ndim)) for array in inputs)
-        schedule.output(_emit_conversion(schedule, x, table, dtype))
+        schedule.output(emit_conversion(schedule, x, table, dtype))
         return Template(schedule)
 
     if (program := _programs.get(key)) is None:

@@ -143,7 +143,8 @@ def test_floats_around_every_tie_round_as_their_quotients(scale, isa):
         assert np.array_equal(qnn.quantize(x, scale, zero_point).values, expected.values)
 
 
-def test_a_loop_of_frames_plans_once_whatever_their_scales(planned_kernels):
+def test_a_loop_of_frames_plans_once_whatever_their_scales(planned_kernels, monkeypatch):
+    monkeypatch.setattr(qnn.tensor._binder, "templates", [])
     for level in range(5):
         q = qnn.quantize(np.full((3, 7), level, np.float32), 0.5**level, 3 + level)
         assert q.dequantize().tolist() == [[level] * 7] * 3

@@ -30,7 +30,7 @@ from qnn.calibration.structure import (
 from qnn.calibration.weights import WEIGHT_LIMIT
 from qnn.graph.ir import Graph, Node
 from qnn.operations import SHAPE_READERS
-from qnn.operations.geometry import pad_pairs
+from qnn.shapes.geometry import pad_pairs
 
 _EXPONENTS = (0.25, 0.5, 0.75, 1.0)
 _FLOORS = (1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 64)

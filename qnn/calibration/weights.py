@@ -9,8 +9,8 @@ from qnn.arrays import Array
 from qnn.calibration.ranges import SMALLEST_SCALE
 from qnn.calibration.structure import by_channel, from_filters, layer_axis, to_filters
 from qnn.graph.ir import Node
-from qnn.operations.geometry import sliding_window
 from qnn.operations.windows import patches
+from qnn.shapes.geometry import sliding_window
 
 WEIGHT_LIMIT = 127
 # Leaves int32 room for the products and for the correction of the bias.

@@ -13,7 +13,7 @@ from qnn.errors import ModelError, unsupported_operators
 from qnn.graph.ir import Graph, Node, Operand
 from qnn.operations import MISFITS, evaluate
 from qnn.operations.dtypes import DTYPE_CODES
-from qnn.operations.limits import MAX_NODES, outputs_limited_to
+from qnn.shapes.limits import MAX_NODES, outputs_limited_to
 
 MAX_WORK = 4 * MAX_NODES  # bounds even a loop that adds no node
 MAX_KNOWN = 1 << 24  # elements that a value computed while importing may grow to

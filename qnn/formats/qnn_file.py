@@ -19,16 +19,18 @@ from qnn.formats.annotations import annotate, describe_annotations
 from qnn.formats.atomic import atomic_write
 from qnn.graph.ir import Graph, Node, TensorInfo
 from qnn.graph.validate import validate
+from qnn.migration import upgrade_graph
 from qnn.runtime.memory import aligned_memory
 
 MAGIC = b"\x89QNN\r\n\x1a\n"  # as in PNG, a transfer in text mode changes these bytes
-VERSION = 1
+VERSION = 2
 PREFIX = struct.Struct("<8sIIQQ")  # magic, version, CRC-32 of the rest, header size, data size
 ALIGNMENT = 16
 DTYPES = {dtype.name: dtype for dtype in (np.dtype("<" + code) for code in "?bBhHiIqQefd")}
 
 
-def write_qnn(graph: Graph, path: str | os.PathLike[str]) -> None:
+def encode(graph: Graph) -> list[bytes | memoryview]:
+    """Return the contents of a file, in pieces."""
     records, chunks, offset = [], [], 0
     for name, array in graph.constants.items():
         if array.dtype.name not in DTYPES:
@@ -55,9 +57,13 @@ def write_qnn(graph: Graph, path: str | os.PathLike[str]) -> None:
     checksum = zlib.crc32(header)
     for chunk in chunks:
         checksum = zlib.crc32(chunk, checksum)
+    return [PREFIX.pack(MAGIC, VERSION, checksum, len(header), offset) + header, *chunks]
+
+
+def write_qnn(graph: Graph, path: str | os.PathLike[str]) -> None:
+    pieces = encode(graph)
     with atomic_write(path) as file:
-        file.write(PREFIX.pack(MAGIC, VERSION, checksum, len(header), offset) + header)
-        file.writelines(chunks)
+        file.writelines(pieces)
 
 
 def _describe(info: TensorInfo) -> list[Any]:
@@ -69,14 +75,18 @@ def read_qnn(path: str | os.PathLike[str]) -> Graph:
         contents = aligned_memory(os.fstat(file.fileno()).st_size)  # huge pages halve the time
         contents = contents[: file.readinto(contents.data)]
     contents.flags.writeable = False
+    return decode(contents, os.fspath(path))
+
+
+def decode(contents: Array, path: str) -> Graph:
     if not MAGIC.startswith(first := contents[: len(MAGIC)].tobytes()):
         raise ModelError(f"{path} is not a .qnn file: it starts with {first!r}")
     if len(contents) < PREFIX.size:
         raise ModelError(f"{path} is truncated: it has only {len(contents)} bytes")
     _, version, checksum, header_size, data_size = PREFIX.unpack_from(contents.data)
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise ModelError(
-            f"{path} has format version {version} and this qnn reads version {VERSION}: "
+            f"{path} has format version {version} and this qnn reads versions 1 to {VERSION}: "
             "load it with the qnn that wrote it, or a newer one"
         )
     start = PREFIX.size + header_size
@@ -94,7 +104,7 @@ def read_qnn(path: str | os.PathLike[str]) -> Graph:
             _constants(header["constants"], contents, start),
         )
         annotate(graph, header)
-        validate(graph)
+        validate(graph := upgrade_graph(graph) if version == 1 else graph)
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise ModelError(f"{path} holds a graph that this qnn cannot read: {error}") from error
     return graph

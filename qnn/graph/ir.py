@@ -11,12 +11,12 @@ These operations are qnn's own:
     Require(value, condition)         value, or an error with the attribute `message`
     Swish(x)                          x * sigmoid(x)
 
-There are no subgraphs. The nodes of both branches of an ONNX If stand in line, each guarded:
+There are no subgraphs. The nodes of both branches of an ONNX If stand in line after the condition,
+and a node that only a branch needs runs only if that is taken (see branches.py):
 
-    When(condition, *inputs)          the attribute `operation` if condition, else empty tensors
     If(condition, then, otherwise)    one of the two tensors
 
-numpy_ops/tflite.py adds the few operators of TFLite that ONNX cannot express.
+operations/tflite.py adds the few operators of TFLite that ONNX cannot express.
 """
 
 from collections import defaultdict

@@ -11,12 +11,15 @@ import numpy as np
 
 from qnn.arrays import Array, Shape
 from qnn.errors import ModelError
+from qnn.graph.branches import find_guards
+from qnn.graph.inference import Types
 from qnn.graph.ir import Graph, Node
 from qnn.graph.patterns import PASSES, Finder
-from qnn.graph.ranks import Ranks
-from qnn.operations import MISFITS, MOVEMENT, RANDOM, evaluate, is_true, unguarded
-from qnn.operations.geometry import normal_axes, normal_axis, pad_pairs
-from qnn.operations.limits import outputs_limited_to
+from qnn.operations import MISFITS, MOVEMENT, RANDOM, evaluate
+from qnn.operations.control import is_true
+from qnn.shapes.geometry import normal_axes, normal_axis, pad_pairs
+from qnn.shapes.limits import outputs_limited_to
+from qnn.shapes.types import is_known
 
 # A small file must not make loading allocate much. A folded result may be as large as its inputs
 # or have _SMALL elements; all together may have _SPARE elements more than twice the constants.
@@ -110,7 +113,8 @@ class _Rewriter:
     def __init__(self, source: Graph, budget: int) -> None:
         self.graph = replace(source, nodes=[], constants=dict(source.constants))
         self.budget, self._nodes = budget, source.nodes
-        self._constants, self._ranks = self.graph.constants, Ranks(self.graph)
+        self._constants, self._types = self.graph.constants, Types(self.graph)
+        self._in_branches = {node.output for node in find_guards(source)}
         self._outputs = {info.name for info in source.outputs}
         self._readers = Counter(name for node in source.nodes for name in node.inputs)
         self._readers.update(self._outputs)
@@ -138,9 +142,11 @@ class _Rewriter:
             for rule in (_Rewriter._fold, *_RULES.get(node.op, ())):
                 if (replacement := rule(self, node)) is not None:
                     return replacement
-        except ModelError:
-            raise
         except MISFITS as error:
+            if node.output in self._in_branches:  # It may never run.
+                return None
+            if isinstance(error, ModelError):
+                raise
             raise ModelError(f"{node} is malformed: {error}") from error
         return None
 
@@ -204,11 +210,17 @@ class _Rewriter:
     def _take_branch(self, node: Node) -> Rewrite:
         if (condition := self._constants.get(node.inputs[0])) is None:
             return None
-        if node.op == "If":
-            return _identity(node.inputs[1 if is_true(condition) else 2], node)
-        if is_true(condition):
-            return [unguarded(node)]
-        return [replace(node, inputs=node.inputs[:1])]  # This folds into empty tensors.
+        return _identity(node.inputs[1 if is_true(condition) else 2], node)
+
+    def _fold_sizes(self, node: Node) -> Rewrite:
+        """Sizes that no input can change become constants."""
+        if node.op != "Shape" and not self._producer(node.inputs[0], "Shape"):
+            return None
+        result = self._types.of_next(node)
+        if result.value is None or not is_known(result.value.flat):
+            return None
+        self._constants[node.output] = result.value.astype(result.dtype)
+        return []
 
     def _merge_duplicate(self, node: Node) -> Rewrite:
         if node.inputs[0] in self._constants or not (parameters := self._per_tensor(node)):
@@ -301,7 +313,7 @@ class _Rewriter:
         bias, weight = node.input(2) if attrs.get("beta", 1) else "", self._weight(matrix)
         if weight is None or weight.ndim != 2:
             return None
-        if attrs.get("transA") and self._ranks.of(x) != 2:
+        if attrs.get("transA") and self._types[x].rank != 2:
             return None
         if attrs.get("alpha", 1) != 1 or (bias and attrs.get("beta", 1) != 1):
             return None
@@ -326,7 +338,7 @@ class _Rewriter:
             if layer.op == "Conv":
                 rank, channel = weight.ndim, (len(weight), *(1,) * (weight.ndim - 2))
             else:
-                rank, channel = self._ranks.of(product) or 1, (len(weight),)
+                rank, channel = self._types[product].rank or 1, (len(weight),)
             if bias.shape[-len(channel) :] != channel or bias.size != len(weight):
                 continue
             if bias.ndim > rank:  # The Add would give the result more axes.
@@ -386,12 +398,13 @@ _RULES = {
     "Conv": (_Rewriter._merge_pad,),
     "DequantizeLinear": (_Rewriter._merge_duplicate,),
     "DynamicQuantizeLinear": (_Rewriter._share_range,),
-    "Gather": (_Rewriter._slice_one_index,),
+    "Gather": (_Rewriter._fold_sizes, _Rewriter._slice_one_index),
     "Gemm": (_Rewriter._make_linear,),
     "Identity": (_Rewriter._skip_identity,),
     "If": (_Rewriter._take_branch,),
     "MatMul": (_Rewriter._make_linear,),
     "QuantizeLinear": (_Rewriter._skip_round_trip, _Rewriter._merge_duplicate),
+    "Shape": (_Rewriter._fold_sizes,),
+    "Slice": (_Rewriter._fold_sizes, _Rewriter._move_integers),
     "Transpose": (_Rewriter._move_integers, _Rewriter._merge_transposes),
-    "When": (_Rewriter._take_branch,),
 }

@@ -15,9 +15,10 @@ import numpy as np
 
 from qnn.arrays import Array, DType
 from qnn.graph.ir import Graph, Node
-from qnn.operations import ELEMENTWISE, MISFITS, RANDOM, evaluate, geometry, normalization, pooling
+from qnn.operations import ELEMENTWISE, MISFITS, RANDOM, evaluate, normalization, pooling
 from qnn.operations.dtypes import DTYPES
-from qnn.operations.geometry import normal_axes, normal_axis
+from qnn.shapes import geometry
+from qnn.shapes.geometry import normal_axes, normal_axis
 
 _LONGEST_VALUE = 16  # Longer tensors are data, not shapes.
 _MOST_SYMBOLS = 16

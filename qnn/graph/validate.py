@@ -10,21 +10,9 @@ from typing import Any, NamedTuple
 
 from qnn.errors import ModelError
 from qnn.graph.ir import Graph, Node
-from qnn.operations import OPERATIONS, geometry, recurrent, unguarded
-from qnn.operations.limits import MAX_NODES
+from qnn.operations import OPERATIONS
+from qnn.shapes.limits import MAX_NODES
 
-# The functions to which operations pass on the attributes that they do not name themselves.
-_DELEGATES: dict[str, Callable[..., Any]] = {
-    "AveragePool": geometry.sliding_window,
-    "Conv": geometry.sliding_window,
-    "ConvInteger": geometry.sliding_window,
-    "ConvTranspose": geometry.transposed_window,
-    "GRU": recurrent.recur,
-    "LSTM": recurrent.recur,
-    "LpPool": geometry.sliding_window,
-    "MaxPool": geometry.sliding_window,
-    "RNN": recurrent.recur,
-}
 _SCALARS: dict[type, tuple[type, ...]] = {
     int: (int, numbers.Integral),
     float: (float, numbers.Real),
@@ -33,7 +21,7 @@ _SCALARS: dict[type, tuple[type, ...]] = {
 
 
 class _Signature(NamedTuple):
-    """What an operation accepts, read from its NumPy function."""
+    """What an operation accepts, read from its reference."""
 
     required_inputs: int
     most_inputs: int | None
@@ -52,8 +40,10 @@ def _type_test(annotation: Any) -> Callable[[object], bool]:
 
 @functools.cache
 def _signature(op: str) -> _Signature:
-    own = list(inspect.signature(OPERATIONS[op]).parameters.values())
-    passed_on = inspect.signature(_DELEGATES[op]).parameters.values() if op in _DELEGATES else ()
+    own = list(inspect.signature(OPERATIONS[op].reference).parameters.values())
+    # The annotation of `**attrs` names the function that they are passed on to.
+    helpers = (p.annotation.__metadata__[0] for p in own if p.kind is Parameter.VAR_KEYWORD)
+    passed_on = [p for helper in helpers for p in inspect.signature(helper).parameters.values()]
     inputs = [p for p in own if p.kind is Parameter.POSITIONAL_OR_KEYWORD]
     keywords = [p for p in (*own, *passed_on) if p.kind is Parameter.KEYWORD_ONLY]
     return _Signature(
@@ -70,10 +60,6 @@ def _signature(op: str) -> _Signature:
 def _check_node(node: Node) -> None:
     if not node.outputs:
         raise ModelError(f"{node.op} node {node.name!r} has no output")
-    if node.op == "When":
-        if not node.input(0) or not isinstance(node.attrs.get("operation"), str):
-            raise ModelError(f"{node} needs a condition and an operation")
-        return _check_node(unguarded(node))
     if node.op not in OPERATIONS:
         raise ModelError(f"{node} is an operation that qnn does not have")
     signature = _signature(node.op)
@@ -90,7 +76,6 @@ def _check_node(node: Node) -> None:
             raise ModelError(f"{node} has an attribute of the wrong type: {name} = {value!r:.80}")
     if missing := signature.required_attributes - node.attrs.keys():
         raise ModelError(f"{node} lacks the attribute {min(missing)!r}")
-    return None
 
 
 def validate(graph: Graph) -> None:

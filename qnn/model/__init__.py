@@ -1,6 +1,6 @@
 """Model: a graph, its plans and its arenas."""
 
-import importlib
+import copyreg
 import operator
 import os
 from collections.abc import Hashable, Mapping
@@ -10,17 +10,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qnn.arrays import Array
+from qnn.compile.planner import Planner
+from qnn.formats.qnn_file import decode, encode
+from qnn.formats.saving import write_graph
 from qnn.graph.ir import Graph, TensorInfo
-from qnn.graph.planner import Planner
 from qnn.graph.simplify import simplify
 from qnn.graph.validate import validate
+from qnn.migration import upgrade_graph
 from qnn.model import pixels, report
 from qnn.model.inputs import as_input, default_shape
 from qnn.model.names import run_by_name
 from qnn.model.stream import Stream
 from qnn.runtime import native
 from qnn.runtime.cache import ProgramCache
-from qnn.runtime.chunks import ChunkedProgram
 from qnn.runtime.settings import check_threads
 from qnn.tensor import QTensor
 
@@ -39,12 +41,15 @@ class Model(native.ModelCall):
                 f"Model needs a Graph, got {type(graph).__name__}; qnn.load reads files"
             )
         self._threads = check_threads(threads)
-        validate(graph)
-        self.graph = simplify(graph)
-        self._planner = Planner(self.graph, strict)
+        validate(graph := upgrade_graph(graph))  # Released pickles call this with their Graph.
+        with native.StandardFloats():
+            self.graph = simplify(graph)
+            self._planner = Planner(self.graph, strict)
         self._wraps = any(info.as_qtensor for info in self.outputs)
-        self._shortcuts = ProgramCache[native.Program | ChunkedProgram](8 << 20)
-        """Programs that are the whole model, for layouts that passed the checks unchanged."""
+        first, *others = self._planner.stages
+        # The extension runs by itself a program that is the whole model, for checked layouts.
+        self._shortcuts = ProgramCache(0) if others else self._planner.programs[first]
+        self._settings = first.settings
 
     @property
     def inputs(self) -> list[TensorInfo]:
@@ -89,9 +94,14 @@ class Model(native.ModelCall):
         """Run inputs that have no shortcut; `key` and `arrays` are how the extension sees them."""
         checked = self._arrays(inputs)
         results = self._planner.run(checked, self._threads)
-        stage = self._planner.first.get(native.layout_keys(checked))
-        if key and stage and stage.takes_all_inputs and all(map(operator.is_, arrays, checked)):
-            self._shortcuts.add(key, stage.program)
+        program = self._shortcuts.get(native.program_key(checked, self._settings))
+        if (
+            program
+            and key
+            and key not in self._shortcuts
+            and all(map(operator.is_, arrays, checked))
+        ):
+            self._shortcuts.add(key, program)  # The key of QTensors holds their quantization too.
         return results
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -164,11 +174,17 @@ class Model(native.ModelCall):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .qnn file, or standard QDQ ONNX if the suffix is .onnx."""
-        # The formats lie above this layer, since reading one makes a Model.
-        importlib.import_module("qnn.formats.saving").write_graph(self.graph, path)
+        write_graph(self.graph, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self.graph, self.threads, self._planner.strict)
+        state = (b"".join(encode(self.graph)), self.threads, self._planner.strict)
+        return copyreg.__newobj__, (type(self),), state  # type: ignore[attr-defined]
+
+    def __setstate__(self, state: tuple[bytes, int | None, bool]) -> None:
+        contents, threads, strict = state
+        Model.__init__(
+            self, decode(np.frombuffer(contents, np.uint8), "the pickle"), threads, strict
+        )
 
     def __repr__(self) -> str:
         inputs, outputs = (

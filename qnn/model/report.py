@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qnn.arrays import Array
+from qnn.compile.planner import Planner, TimedStep, describe_instruction
 from qnn.graph.ir import TensorInfo
-from qnn.graph.lowering.context import Instruction
-from qnn.graph.planner import Planner
+from qnn.operations import MOVEMENT
 from qnn.ops.arguments import check_int
-from qnn.runtime.fuse import Task
 from qnn.tables import format_table, printable
 
 
@@ -58,22 +57,10 @@ def _identity(step: StepProfile) -> tuple[str, str, str]:
     return step.name, "x".join(map(str, step.shape or ())), step.kernel
 
 
-def _record(step: Task | Instruction, seconds: float) -> StepProfile:
-    if isinstance(step, Task):
-        kernel = " + ".join(link.kernel for link in step.chain)
-        return StepProfile(step.name, kernel, step.output.shape, seconds, step.multiply_adds)
-    node = step.nodes[0]
-    if step.is_fallback:
-        kernel = f"NumPy {node.op} (float fallback: {step.reason})"
-    else:
-        kernel = f"{'integer' if step.emit or step.call else 'view:'} {node.op}"
-    return StepProfile(node.name or node.output, kernel, None, seconds)
-
-
 def _steps(planner: Planner, inputs: tuple[Array, ...], threads: int) -> list[StepProfile]:
-    steps = []
-    planner.run(inputs, threads, lambda step, seconds: steps.append(_record(step, seconds)))
-    return steps
+    steps: list[TimedStep] = []
+    planner.run(inputs, threads, steps.append)
+    return [StepProfile(*step) for step in steps]
 
 
 def profile(planner: Planner, inputs: tuple[Array, ...], threads: int, repeats: int) -> Profile:
@@ -102,11 +89,11 @@ def describe_accuracy(accuracy: Mapping[str, float]) -> list[str]:
 def summary(planner: Planner, inputs: tuple[Array, ...] | None, threads: int) -> str:
     steps: Sequence[StepProfile]
     if inputs is None:
-        conversions = ("QuantizeLinear", "DequantizeLinear")
+        unlisted = {"QuantizeLinear", "DequantizeLinear", *MOVEMENT}
         steps = [
-            _record(each, 0)
-            for each in planner.instructions
-            if each.is_fallback or each.call or (each.emit and each.nodes[0].op not in conversions)
+            StepProfile(*describe_instruction(each))
+            for each in planner.lowering.instructions
+            if each.reason or (each.native and each.node.op not in unlisted)
         ]
     else:
         steps = _steps(planner, inputs, threads)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from qnn.errors import ModelError
-from qnn.graph.tracing import record
 from qnn.model import Model
+from qnn.ops.recording import record
 from qnn.tensor import QTensor
 
 

@@ -4,14 +4,15 @@ Both take (batch, heads, length, size), or (batch, length, heads * size) with a 
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from qnn.arrays import Array
-from qnn.operations.limits import check_result_shape
+from qnn.arrays import Array, Shape
+from qnn.operations.record import Operation, same_shape
 from qnn.operations.reduction import lowest
+from qnn.shapes.limits import check_result_shape
+from qnn.shapes.types import TensorType
 
 
 def _split_heads(x: Array, heads: int) -> Array:
@@ -112,7 +113,22 @@ def rotary_embedding(
     return _join_heads(result, x.ndim)
 
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
-    "Attention": attention,
-    "RotaryEmbedding": rotary_embedding,
+def _attended_shape(
+    query: TensorType, key: TensorType, value: TensorType, *others: Any, **attrs: Any
+) -> list[Shape]:
+    size = value.shape[-1]
+    if query.ndim == 3:
+        size = size // attrs.get("kv_num_heads", 0) * attrs.get("q_num_heads", 0)
+    return [(*query.shape[:-1], size)]
+
+
+def _attention_axes(
+    axis: int, index: int, result: TensorType, /, *inputs: Any, **attrs: Any
+) -> Any:
+    return 0 if axis == 0 and (index != 3 or inputs[3].ndim == 4) else None
+
+
+OPERATIONS = {
+    "Attention": Operation(attention, _attended_shape, axes=_attention_axes),
+    "RotaryEmbedding": Operation(rotary_embedding, same_shape),
 }

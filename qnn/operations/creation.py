@@ -1,25 +1,22 @@
-"""Operations that make a tensor: from a shape, another type, or copies of other tensors."""
+"""Operations that make a tensor: from a shape, another type, or copies of another tensor."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from qnn.arrays import Array
+from qnn.arrays import Array, Shape
 from qnn.operations.dtypes import DTYPES
-from qnn.operations.geometry import integers, normal_axis, pad_pairs
-from qnn.operations.limits import check_result_shape
+from qnn.operations.record import Operation, broadcast_axes, same_shape, sizes_in, value_of
+from qnn.operations.tables import prepare_pixels
+from qnn.runtime.view import FLOAT32, INT64
+from qnn.shapes.geometry import integers, normal_axis
+from qnn.shapes.limits import check_result_shape
+from qnn.shapes.types import MOST_SIZES, TensorType, unknown
 
 
 def shape_of(x: Array, *, start: int = 0, end: int | None = None) -> Array:
     return np.array(x.shape[start:end], np.int64)
-
-
-def require(value: Array, condition: Array, *, message: str) -> Array:
-    if not condition.all():
-        raise ValueError(message)
-    return value
 
 
 def constant_of_shape(shape: Array, value: Array | None = None) -> Array:
@@ -51,54 +48,83 @@ def cast(x: Array, *, to: int) -> Array:
     return x.astype(DTYPES[to], copy=False)
 
 
-def concat(first: Array, *rest: Array, axis: int) -> Array:
-    check_result_shape((first.size + sum(part.size for part in rest),))
-    return np.concatenate((first, *rest), axis)
-
-
 def tile(x: Array, repeats: Array) -> Array:
     counts = integers(repeats)
     check_result_shape([size * count for size, count in zip(x.shape, counts, strict=True)])
     return np.tile(x, counts)
 
 
-def pad(
-    x: Array,
-    pads: Array,
-    value: Array | None = None,
-    axes: Array | None = None,
-    *,
-    mode: str = "constant",
-) -> Array:
-    pairs = list(zip(x.shape, pad_pairs(pads, x.ndim, axes), strict=True))
-    shape = check_result_shape([size + sum(pair) for size, pair in pairs])
-    x = x[
-        tuple(
-            slice(max(-before, 0), max(size + min(after, 0), 0)) for size, (before, after) in pairs
-        )
-    ]
-    widths = [(max(before, 0), max(after, 0)) for _, (before, after) in pairs]
-    if mode == "constant":
-        result = np.full_like(x, 0 if value is None else value.item(), shape=shape)
-        inside = (slice(w[0], w[0] + size) for w, size in zip(widths, x.shape, strict=True))
-        result[tuple(inside)] = x
-        return result
-    if mode not in ("edge", "reflect", "symmetric", "wrap"):
-        raise ValueError(f"mode is {mode!r}; use constant, edge, reflect, symmetric or wrap")
-    return np.asarray(np.pad(x, widths, mode))  # type: ignore[call-overload]
+def _sizes_of(x: TensorType, *, start: int = 0, end: int | None = None) -> Array:
+    return np.array(x.shape[start:end], object)
 
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
-    "Cast": cast,
-    "CastLike": lambda x, like: x.astype(like.dtype, copy=False),
-    "Concat": concat,
-    "ConstantOfShape": constant_of_shape,
-    "EyeLike": eye_like,
-    "OneHot": one_hot,
-    "Pad": pad,
-    "Range": range_,
-    "Require": require,
-    "Shape": shape_of,
-    "Size": lambda x: np.array(math.prod(x.shape), np.int64),
-    "Tile": tile,
+def _filled_with_sizes(shape: Array, value: Array) -> Array:
+    if math.prod(map(int, shape)) > MOST_SIZES:
+        raise LookupError("it is too long to hold sizes")
+    return constant_of_shape(shape, value)
+
+
+def _cast_sizes(x: Array, *, to: int) -> Array:
+    if DTYPES[to].itemsize < 4:
+        raise LookupError("it may change the values")
+    return x * 1  # which turns truth values into numbers
+
+
+def _tiled_shape(x: TensorType, repeats: TensorType) -> Shape:
+    return tuple(size * count for size, count in zip(x.shape, sizes_in(repeats), strict=True))
+
+
+def _tile_axes(axis: int, index: int, result: TensorType, /, x: Any, repeats: Any) -> int | None:
+    return axis if index or value_of(repeats)[axis] == 1 else None
+
+
+def _one_hot_shape(indices: TensorType, *others: TensorType, axis: int = -1) -> Shape:
+    axis = normal_axis(axis, indices.ndim + 1)
+    return (*indices.shape[:axis], unknown(), *indices.shape[axis:])
+
+
+OPERATIONS = {
+    "Cast": Operation(
+        cast,
+        same_shape,
+        lambda x, to: DTYPES[to],
+        broadcast_axes,
+        on_sizes=_cast_sizes,
+        widens=False,
+        integer=prepare_pixels,
+    ),
+    "CastLike": Operation(
+        lambda x, like: x.astype(like.dtype, copy=False), same_shape, (1,), widens=False
+    ),
+    "ConstantOfShape": Operation(
+        constant_of_shape,
+        lambda shape, value=None: integers(sizes_in(shape)),
+        lambda shape, value=None: value.dtype if value else FLOAT32,
+        lambda axis, *types: axis,
+        arguments=(0,),
+        on_sizes=_filled_with_sizes,
+    ),
+    "EyeLike": Operation(
+        eye_like,
+        same_shape,
+        lambda x, dtype=None, k=0: x.dtype if dtype is None else DTYPES[dtype],
+        widens=False,
+    ),
+    "OneHot": Operation(one_hot, _one_hot_shape, (2,)),
+    "Range": Operation(range_, lambda *bounds: (unknown(),)),
+    "Shape": Operation(
+        shape_of,
+        lambda x, **attrs: _sizes_of(x, **attrs).shape if x.dims is not None else (unknown(),),
+        (INT64,),
+        on_sizes=_sizes_of,
+        widens=False,
+    ),
+    "Size": Operation(
+        lambda x: np.array(math.prod(x.shape), np.int64),
+        lambda x: (),
+        (INT64,),
+        on_sizes=lambda x: x.size,
+        widens=False,
+    ),
+    "Tile": Operation(tile, _tiled_shape, axes=_tile_axes, arguments=(1,)),
 }

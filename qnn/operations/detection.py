@@ -1,13 +1,15 @@
 """Operations on boxes."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from qnn.arrays import Array
-from qnn.operations.limits import check_result_shape
+from qnn.arrays import Array, Shape
+from qnn.operations.record import Operation
+from qnn.runtime.view import INT64
+from qnn.shapes.limits import check_result_shape
+from qnn.shapes.types import TensorType, unknown
 
 
 def suppress(low: Array, high: Array, order: Array, limit: int, threshold: float) -> list[int]:
@@ -86,7 +88,20 @@ def roi_align(
     return result
 
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
-    "NonMaxSuppression": non_max_suppression,
-    "RoiAlign": roi_align,
+def _roi_shape(
+    x: TensorType,
+    rois: TensorType,
+    *others: Any,
+    output_height: int = 1,
+    output_width: int = 1,
+    **attrs: Any,
+) -> Shape:
+    return rois.shape[0], x.shape[1], output_height, output_width
+
+
+OPERATIONS = {
+    "NonMaxSuppression": Operation(
+        non_max_suppression, lambda *_, **attrs: (unknown(), 3), (INT64,)
+    ),
+    "RoiAlign": Operation(roi_align, _roi_shape),
 }

@@ -1,14 +1,28 @@
 """Arithmetic, comparisons and activations: all broadcast, and none depends on position."""
 
 import functools
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from qnn import functions
-from qnn.arrays import Array
-from qnn.operations.limits import check_result_shape
+from qnn.arrays import Array, DType
+from qnn.graph.ir import Node
+from qnn.kernels.output import UNBOUNDED
+from qnn.operations import functions, tables
+from qnn.operations.record import (
+    Operation,
+    Role,
+    broadcast,
+    broadcast_axes,
+)
+from qnn.operations.site import Surroundings
+from qnn.runtime.sizes import least, most
+from qnn.runtime.view import BOOL
+from qnn.shapes.limits import check_result_shape
+from qnn.shapes.types import TensorType, is_known
 
 
 def _check_broadcast(*inputs: Array) -> None:
@@ -137,7 +151,7 @@ _BINARY: dict[str, Callable[[Array, Array], Any]] = {
     "Xor": np.logical_xor,
 }
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
+_REFERENCES: dict[str, Callable[..., Any]] = {
     **{name: _unary(function) for name, function in _UNARY.items()},
     **{name: _binary(function) for name, function in _BINARY.items()},
     "BitShift": bit_shift,
@@ -157,4 +171,85 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "Sum": _variadic(np.add),
     "ThresholdedRelu": lambda x, *, alpha=1.0: np.where(x > alpha, x, 0),
     "Where": where,
+}
+
+
+def clamp_bounds(node: Node, graph: Surroundings) -> tuple[float, float] | None:
+    """Return the bounds of a node that only clamps to constants."""
+    if node.op != "Clip":
+        return (0.0, math.inf) if node.op == "Relu" else None
+    bounds = list(UNBOUNDED)
+    for side, name in enumerate(node.inputs[1:]):
+        value = graph.inputs[name].value if name else np.array(bounds[side])
+        if value is None or value.size != 1 or value.dtype == object:
+            return None
+        bounds[side] = float(value.item())
+    return (bounds[0], bounds[1]) if bounds[0] <= bounds[1] else None
+
+
+def _divide_sizes(a: int, b: int) -> int:
+    if is_known((a, b)):
+        return -(-a // b) if (a < 0) != (b < 0) else a // b
+    return a // b
+
+
+def _on_each(function: Callable[[Any, Any], Any], decides: bool = True) -> Callable[..., Any]:
+    """Apply a function to sizes one by one. One that `decides` has no answer for unknown ones."""
+
+    def checked(a: Any, b: Any) -> Any:
+        if decides and not is_known((a, b)):
+            raise LookupError("a size is unknown")
+        return function(a, b)
+
+    return lambda *inputs: functools.reduce(np.frompyfunc(checked, 2, 1), inputs)
+
+
+def _promoted(*inputs: TensorType, **attrs: Any) -> DType:
+    return np.result_type(*(x.dtype for x in inputs))
+
+
+_TESTS = {
+    "And": lambda a, b: bool(a and b),
+    "Equal": operator.eq,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+    "Or": lambda a, b: bool(a or b),
+    "Xor": lambda a, b: bool(a) != bool(b),
+}
+_PARTICULARS: dict[str, dict[str, Any]] = {
+    **{op: {"dtypes": (BOOL,), "on_sizes": _on_each(test)} for op, test in _TESTS.items()},
+    **{
+        op: {"dtypes": _promoted, "on_sizes": _BINARY[op], "integer": tables.prepare_arithmetic}
+        for op in ("Add", "Mul", "Sub")
+    },
+    "Clip": {"commutes_with_rounding": True},
+    "Div": {
+        "dtypes": _promoted,
+        "on_sizes": _on_each(_divide_sizes, decides=False),
+        "integer": tables.prepare_with_real_constant,
+    },
+    "IsInf": {"dtypes": (BOOL,)},
+    "IsNaN": {"dtypes": (BOOL,)},
+    "Max": {"dtypes": _promoted, "on_sizes": _on_each(most)},
+    "Min": {"dtypes": _promoted, "on_sizes": _on_each(least)},
+    "Neg": {"on_sizes": np.negative},
+    "Not": {"dtypes": (BOOL,), "on_sizes": lambda x: 1 - x},
+    "PRelu": {"integer": tables.prepare_prelu},
+    "Relu": {"commutes_with_rounding": True},
+    "Where": {
+        "dtypes": lambda condition, a, b: _promoted(a, b),
+        "on_sizes": lambda condition, a, b: np.where(condition.astype(bool), a, b),
+    },
+}
+_SHARED: dict[str, Any] = {
+    "shapes": broadcast,
+    "axes": broadcast_axes,
+    "role": Role.TABLE,
+    "integer": tables.prepare_table,
+}
+OPERATIONS = {
+    op: Operation(reference, **_SHARED | _PARTICULARS.get(op, {}))
+    for op, reference in _REFERENCES.items()
 }

@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from qnn.arrays import Array
-from qnn.operations.geometry import integers, normal_axis
-from qnn.operations.limits import check_result_shape
+from qnn.arrays import Array, Shape
+from qnn.operations.record import Operation, family, same_rank, same_shape
+from qnn.runtime.view import INT64
+from qnn.shapes.geometry import integers, normal_axis
+from qnn.shapes.limits import check_result_shape
+from qnn.shapes.types import TensorType, unknown
 
 _COMBINERS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -97,16 +100,46 @@ def unique(x: Array, *, axis: int | None = None, sorted: int = 1) -> tuple[Array
     return values.take(order, axis or 0), *(index.astype(np.int64) for index in indices)
 
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
-    "Compress": compress,
-    "Gather": gather,
-    "GatherElements": lambda x, indices, *, axis=0: x[_element_index(indices, axis)],
-    "GatherND": gather_nd,
-    "NonZero": non_zero,
+def _gathered_shape(x: TensorType, indices: TensorType, *, axis: int = 0) -> Shape:
+    axis = normal_axis(axis, x.ndim)
+    return x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
+
+
+def _gather_axes(
+    along: int, index: int, result: TensorType, /, x: Any, indices: Any, *, axis: int = 0
+) -> Any:
+    axis = normal_axis(axis, x.ndim)
+    if index:
+        return axis + along
+    return None if along == axis else along + (along > axis) * (indices.ndim - 1)
+
+
+def _gathered_nd_shape(x: TensorType, indices: TensorType, *, batch_dims: int = 0) -> Shape:
+    return indices.shape[:-1] + x.shape[batch_dims + indices.shape[-1] :]
+
+
+_OF_THE_SAME_SHAPE: dict[str, Callable[..., Any]] = {
     "ReverseSequence": reverse_sequence,
     "ScatterElements": scatter_elements,
     "ScatterND": scatter_nd,
-    "TopK": top_k,
     "Trilu": trilu,
-    "Unique": unique,
+}
+OPERATIONS = {
+    **family(_OF_THE_SAME_SHAPE, shapes=same_shape),
+    "Compress": Operation(compress),
+    "Gather": Operation(
+        gather,
+        _gathered_shape,
+        axes=_gather_axes,
+        widens=False,
+        on_sizes=lambda x, indices, axis=0: np.take(x, indices.astype(np.int64), axis),
+    ),
+    "GatherElements": Operation(
+        lambda x, indices, *, axis=0: x[_element_index(indices, axis)],
+        lambda x, indices, axis=0: indices.shape,
+    ),
+    "GatherND": Operation(gather_nd, _gathered_nd_shape),
+    "NonZero": Operation(non_zero, lambda x: (x.ndim, unknown()), (INT64,)),
+    "TopK": Operation(top_k, same_rank, (0, INT64), arguments=(1,)),
+    "Unique": Operation(unique, dtypes=(0, INT64)),
 }

@@ -1,19 +1,25 @@
-"""Matrix products and convolutions. Convolutions return channels-first views of channels-last
-memory, which the next one reads without a copy."""
+"""Matrix products, and what all layers with a quantized weight share."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from qnn.arrays import Array
-from qnn.operations.geometry import Ints, sliding_window, transposed_window
-from qnn.operations.limits import check_result_shape
-from qnn.operations.windows import channels_first, channels_last, patches
-
-# Patches are gathered about this many elements at a time: enough rows for BLAS to be efficient.
-_BLOCK_ELEMENTS = 1 << 21
+from qnn.arrays import Array, Shape
+from qnn.kernels.convolution.bounds import INT32_LIMIT
+from qnn.kernels.convolution.filter import Filter
+from qnn.kernels.convolution.geometry import Geometry
+from qnn.kernels.convolution.requantization import Requantization, requantization
+from qnn.kernels.matrix.dynamic import emit_dynamic_linear
+from qnn.operations.record import Operation, Role
+from qnn.operations.site import Input, Native, Site, Unsupported
+from qnn.runtime.memory import frozen
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import FLOAT32, INT32, View
+from qnn.shapes.geometry import broadcast_shapes
+from qnn.shapes.limits import check_result_shape
+from qnn.shapes.types import TensorType, unknown
+from qnn.tensor import QTensor
 
 
 def matmul(a: Array, b: Array) -> Any:
@@ -44,103 +50,133 @@ def gemm(
     return np.asarray(product if c is None or not beta else product + beta * c, a.dtype)
 
 
-def _check_weight(x: Array, weight: Array, channels: int, group: int, kernel: Ints | None) -> None:
-    if x.ndim != weight.ndim or x.ndim < 3:
-        raise ValueError(f"the input has {x.ndim} dimensions and the weight {weight.ndim}")
-    if group < 1 or len(weight) % group:
-        raise ValueError(f"group is {group}, which does not divide {len(weight)} filters")
-    if x.shape[1] != channels:
-        raise ValueError(f"the input has {x.shape[1]} channels and the weight takes {channels}")
-    if kernel is not None and tuple(kernel) != weight.shape[2:]:
-        raise ValueError(f"kernel_shape is {tuple(kernel)} and the weight's {weight.shape[2:]}")
-
-
-def _grouped_product(rows: Array, filters: Array) -> Array:
-    """Multiply (rows, group, depth) by (group, depth, outputs) into (rows, group, outputs)."""
-    return np.asarray(rows.swapaxes(0, 1) @ filters).swapaxes(0, 1)
-
-
-def conv(
-    x: Array,
-    weight: Array,
-    bias: Array | None = None,
-    *,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    **window_attrs: Any,
-) -> Array:
-    outputs, depth, *kernel = weight.shape
-    _check_weight(x, weight, depth * group, group, kernel_shape)
-    window, rank = sliding_window(x.shape[2:], kernel, **window_attrs), len(kernel)
-    result = np.empty(check_result_shape((len(x), *window.output, outputs)), x.dtype)
-    if depth == 1 and outputs == group:
-        taps = np.ascontiguousarray(np.moveaxis(weight[:, 0], 0, -1))
-        axes = "ijklmn"[:rank]
-        np.einsum(f"...{axes}c,{axes}c->...c", patches(x, window), taps, out=result)
-    else:
-        length = depth * math.prod(kernel)
-        filters = channels_last(weight).reshape(group, outputs // group, length).swapaxes(1, 2)
-        view = patches(x, window)
-        view = np.moveaxis(view.reshape(*view.shape[:-1], group, depth), -2, rank + 1)
-        lines = max(1, _BLOCK_ELEMENTS // max(1, math.prod(view.shape[2:])))
-        images = max(1, lines // window.output[0])
-        for image in range(0, len(x), images):
-            for line in range(0, window.output[0], lines):
-                block = slice(image, image + images), slice(line, line + lines)
-                product = _grouped_product(view[block].reshape(-1, group, length), filters)
-                result[block] = product.reshape(result[block].shape)
-    if bias is not None:
-        result += bias
-    return channels_first(result)
-
-
-def conv_transpose(
-    x: Array,
-    weight: Array,
-    bias: Array | None = None,
-    *,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    **window_attrs: Any,
-) -> Array:
-    channels, width, *kernel = weight.shape
-    _check_weight(x, weight, channels, group, kernel_shape)
-    sizes, outputs = x.shape[2:], width * group
-    window = transposed_window(sizes, kernel, **window_attrs)
-    extents = [
-        count + before + max(after, 0)
-        for count, (before, after) in zip(window.output, window.pads, strict=True)
-    ]
-    full = np.zeros(check_result_shape((len(x), *extents, outputs)), x.dtype)
-    rows = channels_last(x).reshape(-1, group, channels // group)
-    for tap in np.ndindex(*kernel):
-        filters = np.ascontiguousarray(weight[(..., *tap)]).reshape(group, -1, width)
-        product = rows * filters[:, 0] if group == channels else _grouped_product(rows, filters)
-        targets = (
-            slice(index * dilation, index * dilation + size * stride, stride)
-            for index, dilation, size, stride in zip(
-                tap, window.dilations, sizes, window.strides, strict=True
-            )
-        )
-        full[(slice(None), *targets)] += product.reshape(len(x), *sizes, outputs)
-    kept = (
-        slice(before, before + count)
-        for count, (before, _) in zip(window.output, window.pads, strict=True)
-    )
-    result = full[(slice(None), *kept)]
-    return channels_first(result if bias is None else result + bias)
-
-
 def einsum(first: Array, *rest: Array, equation: str) -> Array:
     return np.asarray(np.einsum(equation, first, *rest, optimize=True), first.dtype)
 
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
-    "Conv": conv,
-    "ConvTranspose": conv_transpose,
-    "DynamicLinear": linear,
-    "Einsum": einsum,
-    "Gemm": gemm,
-    "Linear": linear,
-    "MatMul": matmul,
+def product_shape(a: TensorType, b: TensorType, *others: Any) -> Shape:
+    return broadcast_shapes(a.shape[:-2], b.shape[:-2]) + a.shape[-2:-1] + b.shape[1:][-1:]
+
+
+def _product_axes(axis: int, index: int, result: TensorType, a: TensorType, b: TensorType) -> Any:
+    x = (a, b)[index]
+    independent = min(a.ndim, b.ndim) > 1 and axis < x.ndim - 1 - index
+    return axis + result.ndim - x.ndim if independent else None
+
+
+def _linear_shape(x: TensorType, weight: TensorType, bias: Any = None) -> Shape:
+    return (*x.shape[:-1], weight.shape[0])
+
+
+def _linear_axes(axis: int, index: int, result: TensorType, *inputs: Any) -> int | None:
+    return axis if index == 0 and axis < result.ndim - 1 else None
+
+
+def _gemm_shape(
+    a: TensorType, b: TensorType, c: Any = None, transA: int = 0, transB: int = 0, **attrs: Any
+) -> Shape | None:
+    return (a.shape[transA], b.shape[1 - transB]) if a.ndim == b.ndim == 2 else None
+
+
+def _einsum_shape(*inputs: TensorType, equation: str) -> Shape | None:
+    return None if "." in equation else tuple(unknown() for _ in equation.split("->")[1].strip())
+
+
+def integer_weight(weight: Input) -> QTensor:
+    """Return a layer's weight, in memory that nobody can change."""
+    q = weight.quantized
+    if q is None or q.dtype == INT32 or not q.values.size:
+        raise Unsupported("its weight is not an 8-bit constant")
+    return QTensor(frozen(q.values), q.scale, q.zero_point, q.axis)
+
+
+def per_output_channel(weight: QTensor) -> QTensor:
+    if weight.axis not in (None, 0):
+        raise Unsupported("its weight's scales do not run along the output channels")
+    return weight
+
+
+def constant_bias(site: Site, bias: Input | None) -> QTensor | Array | None:
+    """Return int32 steps as they are, and any other bias as real numbers."""
+    if bias is None or (bias.quantized and bias.quantized.dtype == INT32):
+        return bias.quantized if bias else None
+    if (real := site.graph.constant(bias)) is None:
+        raise Unsupported("its bias is not a constant")
+    if not np.isfinite(real).all():
+        raise ValueError("bias must be finite, but holds NaN or infinity")
+    return real.astype(np.float64)
+
+
+def _check_bias(bias: QTensor | Array | None, weight: QTensor) -> None:
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias must have shape {weight.shape[:1]}, got {bias.shape}")
+
+
+def layer_requantization(
+    site: Site, scale: float, weight: QTensor, bias: QTensor | Array | None
+) -> Requantization:
+    """Return what follows a layer's sums: its quantized output, or floats if it has none."""
+    _check_bias(bias, weight)
+    if site.output is None:
+        return requantization(scale, weight, bias, 1, None)
+    return requantization(scale, weight, bias, site.output.scale, site.clamped_output().range)
+
+
+def new_result(schedule: Schedule, site: Site, shape: Shape) -> View:
+    return site.output.new(schedule, shape) if site.output else schedule.new(shape, FLOAT32)
+
+
+def _packed_matrix(site: Site, weight: Input) -> Filter:
+    def pack() -> Filter:
+        return Filter(per_output_channel(integer_weight(weight)), Geometry((), (), ()))
+
+    if weight.ndim != 2:
+        raise ValueError(f"its weight has shape {weight.shape}")
+    return site.packed(weight, pack)
+
+
+def _check_inputs(x: View, layer: Filter) -> None:
+    if x.shape[-1:] != layer.weight.shape[1:]:
+        raise ValueError(f"it takes {layer.weight.shape[1]} channels on the last axis")
+
+
+def _prepare_linear(site: Site, x: Input, weight: Input, bias: Input | None = None) -> Native:
+    scale, addend = x.quantization().scale, constant_bias(site, bias)
+    layer = _packed_matrix(site, weight)
+    parameters = layer_requantization(site, scale, layer.weight, addend)
+
+    def emit(schedule: Schedule, x: View) -> View:
+        _check_inputs(x, layer)
+        rows = schedule.reshape(schedule.unsigned(x), (math.prod(x.shape[:-1]), x.shape[-1]))
+        result = new_result(schedule, site, (rows.shape[0], layer.weight.shape[0]))
+        layer.emit(schedule, rows, (), result, parameters)
+        return schedule.reshape(result, (*x.shape[:-1], result.shape[-1]))
+
+    return Native(emit, (x,), held=site.output, nodes=site.with_clamp if site.output else ())
+
+
+def _prepare_dynamic(site: Site, x: Input, weight: Input, bias: Input | None = None) -> Native:
+    if x.dtype != FLOAT32:
+        raise Unsupported(f"its input is {x.dtype}")
+    addend, layer = constant_bias(site, bias), _packed_matrix(site, weight)
+    if layer.largest_sums.max() > INT32_LIMIT:
+        raise Unsupported("its sums may wrap")
+    _check_bias(addend, layer.weight)
+    real = addend.dequantize() if isinstance(addend, QTensor) else addend
+
+    def emit(schedule: Schedule, x: View) -> View:
+        _check_inputs(x, layer)
+        return emit_dynamic_linear(schedule, x, layer, real)
+
+    return Native(emit, (x,))
+
+
+OPERATIONS = {
+    "DynamicLinear": Operation(linear, _linear_shape, axes=_linear_axes, floating=_prepare_dynamic),
+    "Einsum": Operation(einsum, _einsum_shape),
+    "Gemm": Operation(gemm, _gemm_shape),
+    "Linear": Operation(
+        linear, _linear_shape, axes=_linear_axes, role=Role.PRODUCT, integer=_prepare_linear
+    ),
+    "MatMul": Operation(matmul, product_shape, axes=_product_axes),
 }

@@ -6,8 +6,15 @@ from typing import Any
 import numpy as np
 
 from qnn.arrays import Array, Shape
-from qnn.operations.geometry import Ints, normal_axes, normal_axis
+from qnn.kernels.reductions.quantized import emit_softmax
+from qnn.operations.record import Operation, Role, all_axes_but, family, first_axis, same_shape
 from qnn.operations.reduction import lowest, mean
+from qnn.operations.site import Input, Native, Site, Unsupported
+from qnn.operations.tables import prepare_scale_and_shift
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import FLOAT32, View
+from qnn.shapes.geometry import Ints, normal_axes, normal_axis
+from qnn.shapes.types import TensorType
 
 
 def _below_peak(x: Array, axis: int) -> Any:
@@ -103,16 +110,65 @@ def local_response_normalization(
     return x / (bias + alpha / size * sums) ** beta
 
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
-    "BatchNormalization": batch_normalization,
-    "GroupNormalization": group_normalization,
+def _prepare_softmax(site: Site, x: Input, *, axis: int = -1) -> Native:
+    x.quantization()
+
+    def emit(schedule: Schedule, x: View) -> View:
+        return emit_softmax(schedule, x, normal_axis(axis, x.ndim), site.output)
+
+    return Native(emit, (x,), held=site.output)
+
+
+def _prepare_batch_normalization(
+    site: Site, x: Input, *statistics: Input, epsilon: float = 1e-5
+) -> Native:
+    constants = [each.real() for each in statistics]
+    if any(each is None for each in constants):
+        raise Unsupported("its statistics are not constants")
+    scale, bias, centre, variance = (np.asarray(each, np.float64) for each in constants)
+    with np.errstate(all="ignore"):
+        gain = scale / np.sqrt(variance + epsilon)
+        return prepare_scale_and_shift(site, x, gain, bias - centre * gain, first_axis=1)
+
+
+def _normalized_shapes(x: TensorType, *others: Any, axis: int = -1, **attrs: Any) -> list[Shape]:
+    axis = normal_axis(axis, x.ndim)
+    return [x.shape, *[x.shape[:axis] + (1,) * (x.ndim - axis)] * 2]
+
+
+def _axes_before(
+    along: int, index: int, result: TensorType, /, *inputs: Any, axis: int = -1, **attrs: Any
+) -> int | None:
+    return along if index == 0 and along < normal_axis(axis, result.ndim) else None
+
+
+_ALONG_AN_AXIS: dict[str, Callable[..., Any]] = {
     "Hardmax": hardmax,
-    "InstanceNormalization": instance_normalization,
-    "LayerNormalization": layer_normalization,
     "LogSoftmax": log_softmax,
     "LpNormalization": lp_normalization,
+}
+_OF_EACH_SAMPLE: dict[str, Callable[..., Any]] = {
+    "GroupNormalization": group_normalization,
+    "InstanceNormalization": instance_normalization,
     "LRN": local_response_normalization,
-    "MeanVarianceNormalization": mean_variance_normalization,
-    "RMSNormalization": rms_normalization,
-    "Softmax": softmax,
+}
+OPERATIONS = {
+    **family(_ALONG_AN_AXIS, shapes=same_shape, axes=all_axes_but(-1)),
+    **family(_OF_EACH_SAMPLE, shapes=same_shape, axes=first_axis),
+    "BatchNormalization": Operation(
+        batch_normalization,
+        same_shape,
+        axes=first_axis,
+        role=Role.TABLE,
+        integer=_prepare_batch_normalization,
+    ),
+    # It widens by itself, and its statistics stay float32.
+    "LayerNormalization": Operation(
+        layer_normalization, _normalized_shapes, (0, FLOAT32), _axes_before, widens=False
+    ),
+    "MeanVarianceNormalization": Operation(mean_variance_normalization, same_shape),
+    "RMSNormalization": Operation(rms_normalization, same_shape, axes=_axes_before),
+    "Softmax": Operation(
+        softmax, same_shape, axes=all_axes_but(-1), role=Role.TABLE, integer=_prepare_softmax
+    ),
 }

@@ -1,29 +1,41 @@
 """Pools over any number of spatial axes."""
 
+import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from qnn.arrays import Array, Shape
-from qnn.operations.geometry import (
+from qnn.kernels.pooling.pooling import adaptive_axis, emit_pool, sliding_axes
+from qnn.operations.record import (
+    Operation,
+    Role,
+    first_axis,
+    same_rank,
+)
+from qnn.operations.reduction import emit_byte_reduction, lowest, mean, reduced_shape
+from qnn.operations.site import Input, Native, Site, Unsupported
+from qnn.operations.windows import channels_first, channels_last, patches
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import INT64, View
+from qnn.shapes.geometry import (
     Ints,
+    SlidingAttribute,
     Window,
     adaptive_bounds,
     integers,
     sliding_window,
     transposed_window,
 )
-from qnn.operations.limits import check_result_shape
-from qnn.operations.reduction import lowest, mean
-from qnn.operations.windows import channels_first, patches
+from qnn.shapes.limits import check_result_shape
+from qnn.shapes.types import TensorType
 
 # Up to this many taps a pass for each beats NumPy's reduction over short strided axes.
 _FEW_TAPS = 256
 
 
-def _spatial_axes(x: Array) -> Shape:
+def _spatial_axes(x: Any) -> Shape:
     return tuple(range(2, x.ndim))
 
 
@@ -31,7 +43,8 @@ def _pool(x: Array, window: Window, combine: np.ufunc, fill: Any) -> Array:
     view = patches(x, window, fill)
     if math.prod(window.kernel) > _FEW_TAPS:
         check_result_shape((view.size,))
-        return channels_first(combine.reduce(view, tuple(range(x.ndim - 1, view.ndim - 1))))
+        taps = tuple(range(x.ndim - 1, view.ndim - 1))
+        return channels_first(np.asarray(combine.reduce(view, taps)))
     first, *rest = (view[(..., *tap, slice(None))] for tap in np.ndindex(*window.kernel))
     result = first.copy()
     for tap in rest:
@@ -59,7 +72,7 @@ def max_pool(
     kernel_shape: Ints,
     storage_order: int = 0,
     num_outputs: int = 1,
-    **window_attrs: Any,
+    **window_attrs: SlidingAttribute,
 ) -> Array | tuple[Array, Array]:
     window = sliding_window(x.shape[2:], kernel_shape, **window_attrs)
     maxima = _pool(x, window, np.maximum, lowest(x.dtype))
@@ -83,7 +96,7 @@ def max_unpool(
 
 
 def average_pool(
-    x: Array, *, kernel_shape: Ints, count_include_pad: int = 0, **window_attrs: Any
+    x: Array, *, kernel_shape: Ints, count_include_pad: int = 0, **window_attrs: SlidingAttribute
 ) -> Array:
     window = sliding_window(x.shape[2:], kernel_shape, **window_attrs)
     sums = _pool(x, window, np.add, 0)
@@ -96,7 +109,7 @@ def average_pool(
     return np.asarray(sums / np.maximum(counts, 1), x.dtype)
 
 
-def lp_pool(x: Array, *, kernel_shape: Ints, p: int = 2, **window_attrs: Any) -> Any:
+def lp_pool(x: Array, *, kernel_shape: Ints, p: int = 2, **window_attrs: SlidingAttribute) -> Any:
     window = sliding_window(x.shape[2:], kernel_shape, **window_attrs)
     return _pool(np.abs(x) ** p, window, np.add, 0) ** (1 / p)
 
@@ -114,13 +127,103 @@ def adaptive_average_pool(x: Array, *, output_size: Ints) -> Array:
     return x
 
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
-    "AdaptiveAveragePool": adaptive_average_pool,
-    "AveragePool": average_pool,
-    "GlobalAveragePool": lambda x: mean(x, _spatial_axes(x)),
-    "GlobalLpPool": global_lp_pool,
-    "GlobalMaxPool": lambda x: x.max(_spatial_axes(x), keepdims=True),
-    "LpPool": lp_pool,
-    "MaxPool": max_pool,
-    "MaxUnpool": max_unpool,
+def pool_window(sizes: Shape, attrs: dict[str, Any]) -> Window:
+    own = ("count_include_pad", "num_outputs", "p", "storage_order")
+    return sliding_window(sizes, **{key: value for key, value in attrs.items() if key not in own})
+
+
+def _pooled_shape(x: TensorType, **attrs: Any) -> Shape:
+    return x.shape[:2] + pool_window(x.shape[2:], attrs).output
+
+
+def _supports_sliding(
+    x: TensorType, *, kernel_shape: Ints, num_outputs: int = 1, **attrs: Any
+) -> None:
+    if len(kernel_shape) not in (1, 2):
+        raise Unsupported(f"it has {len(kernel_shape)} spatial axes")
+    if num_outputs > 1:
+        raise Unsupported("it returns indices")
+
+
+def _check_pixels(x: View) -> None:
+    if x.ndim not in (3, 4) or 0 in x.shape[2:]:
+        raise ValueError("it takes one or two spatial axes, with some pixels on each")
+
+
+def _prepare_sliding(site: Site, x: Input, **attrs: Any) -> Native:
+    averages = site.node.op == "AveragePool"
+    held = None if x.is_bytes and not averages else x.quantization()
+    output = site.quantized_output() if averages else None
+
+    def emit(schedule: Schedule, x: View) -> View:
+        _check_pixels(x)
+        sizes = x.shape[2:]
+        axes = sliding_axes(sizes, pool_window(sizes, attrs), attrs.get("count_include_pad", 0))
+        return channels_first(emit_pool(schedule, channels_last(x), axes, output))
+
+    return Native(emit, (x,), held=output or held)
+
+
+def _supports_adaptive(x: TensorType, *, output_size: Ints) -> None:
+    if len(output_size) not in (1, 2):
+        raise Unsupported(f"it has {len(output_size)} spatial axes")
+
+
+def _prepare_adaptive(site: Site, x: Input, *, output_size: Ints) -> Native:
+    x.quantization()
+    output = site.quantized_output()
+
+    def emit(schedule: Schedule, x: View) -> View:
+        _check_pixels(x)
+        check_result_shape((*x.shape[:2], *output_size))
+        axes = [adaptive_axis(*pair) for pair in zip(x.shape[2:], output_size, strict=True)]
+        return channels_first(emit_pool(schedule, channels_last(x), axes, output))
+
+    return Native(emit, (x,), held=output)
+
+
+def _global_shape(x: TensorType, **attrs: Any) -> Shape:
+    return reduced_shape(x.shape, _spatial_axes(x))
+
+
+def _prepare_global(site: Site, x: Input) -> Native:
+    held = x.quantization()
+    output = site.quantized_output() if site.node.op == "GlobalAveragePool" else None
+
+    def emit(schedule: Schedule, x: View) -> View:
+        return emit_byte_reduction(schedule, x, _spatial_axes(x), output)
+
+    return Native(emit, (x,), held=output or held)
+
+
+_Pool = functools.partial(Operation, axes=first_axis)
+_SLIDING: dict[str, Any] = {
+    "shapes": _pooled_shape,
+    "supports": _supports_sliding,
+    "integer": _prepare_sliding,
+}
+OPERATIONS = {
+    "AdaptiveAveragePool": _Pool(
+        adaptive_average_pool,
+        lambda x, output_size: (*x.shape[:2], *output_size),
+        role=Role.TABLE,
+        supports=_supports_adaptive,
+        integer=_prepare_adaptive,
+    ),
+    "AveragePool": _Pool(average_pool, role=Role.TABLE, **_SLIDING),
+    "GlobalAveragePool": _Pool(
+        lambda x: mean(x, _spatial_axes(x)), _global_shape, role=Role.TABLE, integer=_prepare_global
+    ),
+    "GlobalLpPool": _Pool(global_lp_pool, _global_shape),
+    "GlobalMaxPool": _Pool(
+        lambda x: x.max(_spatial_axes(x), keepdims=True),
+        _global_shape,
+        role=Role.MOVEMENT,
+        integer=_prepare_global,
+    ),
+    "LpPool": _Pool(lp_pool, _pooled_shape),
+    "MaxPool": _Pool(
+        max_pool, dtypes=(0, INT64), role=Role.MOVEMENT, commutes_with_rounding=True, **_SLIDING
+    ),
+    "MaxUnpool": Operation(max_unpool, same_rank),
 }

@@ -1,14 +1,22 @@
 """Conversions between real numbers and integers, and products of integers."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from qnn.arrays import Array
+from qnn.arrays import Array, DType
+from qnn.errors import ModelError
+from qnn.graph.ir import Node
+from qnn.kernels.output import Quantization
+from qnn.kernels.rows.quantized import emit_requantize
+from qnn.operations.convolution import conv, convolved_shape
 from qnn.operations.dtypes import DTYPES
-from qnn.operations.geometry import Ints, normal_axis
-from qnn.operations.linear import conv, matmul
+from qnn.operations.linear import matmul, product_shape
+from qnn.operations.record import Operation, same_shape
+from qnn.operations.site import Input, Native, Site, Surroundings, Unsupported
+from qnn.runtime.view import FLOAT32, INT32, UINT8
+from qnn.shapes.geometry import Ints, SlidingAttribute, normal_axis
+from qnn.shapes.types import TensorType
 
 
 def _spread(parameter: Array, x: Array, axis: int, block_size: int = 0) -> Array:
@@ -92,17 +100,97 @@ def conv_integer(
     *,
     group: int = 1,
     kernel_shape: Ints | None = None,
-    **window_attrs: Any,
+    **window_attrs: SlidingAttribute,
 ) -> Array:
     x, weight = _centred(x, x_zero_point, 1), _centred(weight, weight_zero_point, 0)
     sums = conv(x, weight, group=group, kernel_shape=kernel_shape, **window_attrs)
     return sums.astype(np.int64).astype(np.int32)
 
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
-    "ConvInteger": conv_integer,
-    "DequantizeLinear": dequantize_linear,
-    "DynamicQuantizeLinear": dynamic_quantize_linear,
-    "MatMulInteger": matmul_integer,
-    "QuantizeLinear": quantize_linear,
+def _integer_dtype(
+    x: TensorType, scale: TensorType, zero_point: Any = None, output_dtype: int = 0, **attrs: Any
+) -> DType:
+    return zero_point.dtype if zero_point else DTYPES[output_dtype] if output_dtype else UINT8
+
+
+def _real_dtype(
+    x: TensorType, scale: TensorType, *others: Any, output_dtype: int = 0, **attrs: Any
+) -> DType:
+    return DTYPES[output_dtype] if output_dtype else scale.dtype
+
+
+def _conversion_axes(
+    along: int,
+    index: int,
+    result: TensorType,
+    /,
+    x: Any,
+    scale: Any,
+    *others: Any,
+    axis: int = 1,
+    block_size: int = 0,
+    **attrs: Any,
+) -> int | None:
+    shared = scale.size == 1 or (not block_size and along != normal_axis(axis, x.ndim))
+    return along if index == 0 and shared else None
+
+
+def quantization_of(node: Node, graph: Surroundings) -> Quantization:
+    """Return the parameters of a QuantizeLinear or DequantizeLinear with one 8-bit scale."""
+    x, result = graph.inputs[node.inputs[0]], graph.inputs[node.output]
+    real, integers = (x, result) if node.op == "QuantizeLinear" else (result, x)
+    scale = graph.inputs[node.inputs[1]].real()
+    zero_point = (
+        graph.inputs[node.inputs[2]].real() if node.input(2) else np.zeros((), integers.dtype)
+    )
+    if scale is None or zero_point is None:
+        raise Unsupported("its scale or zero point is computed at run time")
+    if scale.size != 1 or zero_point.size != 1:
+        raise Unsupported("it has a scale for each channel")
+    if not integers.is_bytes or (zero_point.dtype, scale.dtype, real.dtype) != (
+        integers.dtype,
+        FLOAT32,
+        FLOAT32,
+    ):
+        raise Unsupported(f"it converts between {integers.dtype} and {real.dtype}")
+    if node.op == "QuantizeLinear" and not 0 < abs(scale.item()) < np.inf:
+        raise ModelError(f"{node} has the scale {scale.item()}; it must be finite and not 0")
+    if not 0 < scale.item() < np.inf:
+        raise Unsupported(f"its scale is {scale.item()}")
+    return Quantization(scale.item(), zero_point.item(), integers.dtype)
+
+
+def _prepare_quantize(site: Site, x: Input, *parameters: Any, **attrs: Any) -> Native:
+    """A result that its producer has quantized already leaves nothing to do."""
+    output = quantization_of(site.node, site.graph)
+    return Native(lambda schedule, x: emit_requantize(schedule, x, output).quantized(None), (x,))
+
+
+def _prepare_dequantize(site: Site, x: Input, *parameters: Any, **attrs: Any) -> Native:
+    held = quantization_of(site.node, site.graph)
+    return Native(lambda schedule, x: schedule.unsigned(x).quantized(*held[:2]), (x,), held=held)
+
+
+OPERATIONS = {
+    "ConvInteger": Operation(conv_integer, convolved_shape, (INT32,)),
+    "DequantizeLinear": Operation(
+        dequantize_linear,
+        same_shape,
+        _real_dtype,
+        _conversion_axes,
+        widens=False,
+        integer=_prepare_dequantize,
+    ),
+    "DynamicQuantizeLinear": Operation(
+        dynamic_quantize_linear, lambda x: [x.dims, (), ()], (UINT8, FLOAT32, UINT8), widens=False
+    ),
+    "MatMulInteger": Operation(matmul_integer, product_shape, (INT32,)),
+    "QuantizeLinear": Operation(
+        quantize_linear,
+        same_shape,
+        _integer_dtype,
+        _conversion_axes,
+        widens=False,
+        integer=_prepare_quantize,
+    ),
 }

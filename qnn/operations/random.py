@@ -1,12 +1,10 @@
 """Noise of an input's shape. With a seed every call draws the same, and without one afresh."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from qnn.arrays import Array, DType
 from qnn.operations.dtypes import DTYPES
+from qnn.operations.record import family, same_shape
 
 
 def _generator(seed: float | None) -> np.random.Generator:
@@ -32,7 +30,9 @@ def uniform(
     return np.asarray(np.asarray(shares, _result_type(x, dtype)) * (high - low) + low)
 
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
-    "RandomNormalLike": normal,
-    "RandomUniformLike": uniform,
-}
+OPERATIONS = family(
+    {"RandomNormalLike": normal, "RandomUniformLike": uniform},
+    shapes=same_shape,
+    dtypes=lambda x, dtype=0, **attrs: _result_type(x, dtype),
+    widens=False,
+)

@@ -3,20 +3,22 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
-from qnn.arrays import Array
+from qnn.arrays import Array, Shape
 from qnn.operations import elementwise
-from qnn.operations.limits import check_result_shape
+from qnn.operations.record import family
+from qnn.shapes.limits import check_result_shape
+from qnn.shapes.types import TensorType
 
 Activation = Callable[[Array], Array]
 Cell = Callable[[int, Sequence[Activation], Array, Sequence[Array]], Sequence[Array]]
 """From the direction, its activations, the projected input and the states, the next states."""
 
 _ACTIVATIONS: dict[str, Callable[..., Any]] = {
-    **{name.lower(): function for name, function in elementwise.OPERATIONS.items()},
+    **{name.lower(): each.reference for name, each in elementwise.OPERATIONS.items()},
     "affine": lambda x, *, alpha=1.0, beta=0.0: alpha * x + beta,
     "scaledtanh": lambda x, *, alpha=1.0, beta=1.0: alpha * np.tanh(beta * x),
 }
@@ -96,7 +98,7 @@ def rnn(
     initial_h: Array | None = None,
     *,
     clip: float | None = None,
-    **loop_attrs: Any,
+    **loop_attrs: Annotated[Any, recur],
 ) -> tuple[Array, ...]:
     def cell(side: int, fs: Sequence[Activation], x: Array, states: Sequence[Array]) -> list[Array]:
         return [fs[0](_clipped(x + _project(states[0], side, r, bias, slice(None)), clip))]
@@ -114,7 +116,7 @@ def gru(
     *,
     clip: float | None = None,
     linear_before_reset: int = 0,
-    **loop_attrs: Any,
+    **loop_attrs: Annotated[Any, recur],
 ) -> tuple[Array, ...]:
     hidden = r.shape[2]
     gates, candidate = slice(2 * hidden), slice(2 * hidden, None)
@@ -145,7 +147,7 @@ def lstm(
     clip: float | None = None,
     cell_clip: float | None = None,  # not in ONNX; TFLite's cell saturates
     input_forget: int = 0,
-    **loop_attrs: Any,
+    **loop_attrs: Annotated[Any, recur],
 ) -> tuple[Array, ...]:
     hidden = r.shape[2]
 
@@ -166,4 +168,13 @@ def lstm(
     return recur(cell, defaults, x, w, bias, lengths, initial, hidden, **loop_attrs)
 
 
-OPERATIONS: dict[str, Callable[..., Any]] = {"GRU": gru, "LSTM": lstm, "RNN": rnn}
+def _recurrent_shapes(
+    x: TensorType, w: TensorType, r: TensorType, *others: Any, layout: int = 0, **attrs: Any
+) -> list[Shape]:
+    (sides, _, hidden), steps, batch = r.shape, x.shape[layout], x.shape[1 - layout]
+    if layout:
+        return [(batch, steps, sides, hidden), *[(batch, sides, hidden)] * 2]
+    return [(steps, sides, batch, hidden), *[(sides, batch, hidden)] * 2]
+
+
+OPERATIONS = family({"GRU": gru, "LSTM": lstm, "RNN": rnn}, shapes=_recurrent_shapes)

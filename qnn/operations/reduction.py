@@ -1,12 +1,27 @@
 """Reductions and running sums along axes."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from qnn.arrays import Array, DType, Shape
-from qnn.operations.geometry import normal_axes
+from qnn.kernels.output import Quantization
+from qnn.kernels.pooling.pooling import adaptive_axis, emit_pool
+from qnn.kernels.reductions.quantized import emit_arg_max
+from qnn.operations.record import (
+    Operation,
+    Role,
+    same_shape,
+    value_of,
+)
+from qnn.operations.site import Input, Native, Site, Unsupported
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import INT64, View
+from qnn.shapes.geometry import normal_axes, normal_axis
+from qnn.shapes.types import TensorType
 
 
 def lowest(dtype: DType) -> Any:
@@ -47,18 +62,95 @@ def _log_sum_exp(x: Array, axes: Shape) -> Any:
     return np.log(_sum(np.exp(x - peak), axes)) + peak
 
 
-def _reduction(reduce: Callable[[Array, Shape], Any]) -> Callable[..., Array]:
-    def operation(
+def reduced_axes(rank: int, axes: Array | None, noop_with_empty_axes: int = 0) -> Shape:
+    if axes is not None and axes.size:
+        return normal_axes(axes, rank)
+    return () if noop_with_empty_axes else tuple(range(rank))
+
+
+def reduced_shape(shape: Shape, reduced: Shape, keepdims: int = 1) -> Shape:
+    return tuple(
+        1 if a in reduced else n for a, n in enumerate(shape) if keepdims or a not in reduced
+    )
+
+
+def _kept_axis(axis: int, reduced: Shape, keepdims: int) -> int | None:
+    return None if axis in reduced else axis - (not keepdims) * sum(a < axis for a in reduced)
+
+
+def emit_byte_reduction(
+    schedule: Schedule, x: View, reduced: Shape, mean: Quantization | None
+) -> View:
+    """Return the mean of a quantized view, or else its maximum, with the axes kept."""
+    shape = reduced_shape(x.shape, reduced)
+    if not x.size:  # NaN becomes the zero point, and no maximum is the lowest value.
+        blank = schedule.constant(np.array(mean.unsigned_zero_point if mean else 0, np.uint8))
+        like = mean.new(schedule, ()) if mean else schedule.unsigned(x)
+        return replace(like, buffer=blank.buffer, offset=0, shape=shape, strides=(0,) * len(shape))
+    # Kept axes that lie inside the reduced ones in memory serve as the channels.
+    innermost = min((abs(x.strides[axis]) for axis in reduced if x.shape[axis] > 1), default=0)
+    kept = [axis for axis in x.order if axis not in reduced]
+    inner = [axis for axis in kept if abs(x.strides[axis]) < innermost]
+    groups = ([a for a in kept if a not in inner], [a for a in x.order if a in reduced], inner)
+    source = x.transpose([axis for group in groups for axis in group])
+    sizes = tuple(math.prod(x.shape[axis] for axis in group) for group in groups)
+    pooled = emit_pool(
+        schedule, schedule.reshape(source, sizes), [adaptive_axis(sizes[1], 1)], mean
+    )
+    order = groups[0] + inner
+    pooled = schedule.reshape(pooled, tuple(x.shape[axis] for axis in order))
+    return schedule.reshape(pooled.transpose([order.index(axis) for axis in sorted(order)]), shape)
+
+
+def _reduction(reduce: Callable[[Array, Shape], Any]) -> Operation:
+    def reference(
         x: Array, axes: Array | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Array:
-        if axes is not None and axes.size:
-            reduced = normal_axes(axes, x.ndim)
-        else:
-            reduced = () if noop_with_empty_axes else tuple(range(x.ndim))
+        reduced = reduced_axes(x.ndim, axes, noop_with_empty_axes)
         result = np.asarray(reduce(x, reduced)).astype(x.dtype, copy=False)
         return result if keepdims else result.squeeze(reduced)
 
-    return operation
+    def shapes(x: TensorType, axes: Any = None, keepdims: int = 1, **attrs: int) -> Shape:
+        return reduced_shape(x.shape, reduced_axes(x.ndim, value_of(axes), **attrs), keepdims)
+
+    def kept(
+        axis: int,
+        index: int,
+        result: Any,
+        x: Any,
+        axes: Any = None,
+        keepdims: int = 1,
+        **attrs: int,
+    ) -> int | None:
+        return (
+            None
+            if index
+            else _kept_axis(axis, reduced_axes(x.ndim, value_of(axes), **attrs), keepdims)
+        )
+
+    def prepare(
+        site: Site, x: Input, axes: Input | None = None, keepdims: int = 1, **attrs: int
+    ) -> Native:
+        held = x.quantization()
+        mean = site.quantized_output() if reduce is _mean else None
+
+        def emit(schedule: Schedule, x: View, axes: Array | None) -> View:
+            reduced = reduced_axes(x.ndim, axes, **attrs)
+            result = emit_byte_reduction(schedule, x, reduced, mean)
+            return schedule.reshape(result, reduced_shape(x.shape, reduced, keepdims))
+
+        return Native(emit, (x,), (axes,), mean or held)
+
+    operation = Operation(reference, shapes, axes=kept, arguments=(1,))
+    if reduce in (_mean, _max):
+        return replace(
+            operation, role=Role.MOVEMENT if reduce is _max else Role.TABLE, integer=prepare
+        )
+    return replace(operation, on_sizes=reference) if reduce is _product else operation
+
+
+def _product(x: Array, axes: Shape) -> Any:
+    return x.prod(axes, keepdims=True)
 
 
 def _arg_reduction(find: Callable[..., Any]) -> Callable[..., Array]:
@@ -87,14 +179,44 @@ _REDUCERS: dict[str, Callable[[Array, Shape], Any]] = {
     "ReduceMax": _max,
     "ReduceMean": _mean,
     "ReduceMin": lambda x, axes: x.min(axes, keepdims=True, initial=_highest(x.dtype)),
-    "ReduceProd": lambda x, axes: x.prod(axes, keepdims=True),
+    "ReduceProd": _product,
     "ReduceSum": _sum,
     "ReduceSumSquare": lambda x, axes: _sum(np.square(x), axes),
 }
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
+
+def _index_shape(x: TensorType, axis: int = 0, keepdims: int = 1, **attrs: int) -> Shape:
+    return reduced_shape(x.shape, (normal_axis(axis, x.ndim),), keepdims)
+
+
+def _index_axes(
+    along: int, index: int, result: Any, /, x: Any, axis: int = 0, keepdims: int = 1, **attrs: int
+) -> int | None:
+    return _kept_axis(along, (normal_axis(axis, x.ndim),), keepdims)
+
+
+def _prepare_arg_max(
+    site: Site, x: Input, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Native:
+    if not x.is_bytes:
+        x.quantization()
+    if select_last_index:
+        raise Unsupported("it selects the last index")
+
+    def emit(schedule: Schedule, x: View) -> View:
+        along = normal_axis(axis, x.ndim)
+        return schedule.reshape(
+            emit_arg_max(schedule, x, along), reduced_shape(x.shape, (along,), keepdims)
+        )
+
+    return Native(emit, (x,))
+
+
+OPERATIONS = {
     **{name: _reduction(reduce) for name, reduce in _REDUCERS.items()},
-    "ArgMax": _arg_reduction(np.argmax),
-    "ArgMin": _arg_reduction(np.argmin),
-    "CumSum": cumulative_sum,
+    "ArgMax": Operation(
+        _arg_reduction(np.argmax), _index_shape, (INT64,), _index_axes, integer=_prepare_arg_max
+    ),
+    "ArgMin": Operation(_arg_reduction(np.argmin), _index_shape, (INT64,), _index_axes),
+    "CumSum": Operation(cumulative_sum, same_shape, arguments=(1,)),
 }

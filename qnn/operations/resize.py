@@ -8,11 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from qnn.arrays import Array
-from qnn.operations import geometry
-from qnn.operations.geometry import Ints
-from qnn.operations.limits import check_result_shape
+from qnn.arrays import Array, Shape
+from qnn.kernels.output import Quantization
+from qnn.kernels.resize.resize import emit_resize
+from qnn.operations.record import Operation, Role, or_same_rank, sizes_in, value_of
+from qnn.operations.site import Input, Native, Site, Unsupported
 from qnn.operations.windows import channels_first, channels_last
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.sizes import derive
+from qnn.runtime.view import View
+from qnn.shapes import geometry
+from qnn.shapes.geometry import Ints
+from qnn.shapes.limits import check_result_shape
+from qnn.shapes.types import TensorType
 
 _RADII = {"linear": 1, "cubic": 2}
 
@@ -123,7 +131,136 @@ def grid_sample(
     for corner in itertools.product(*taps_by_axis):
         indices, weights = zip(*corner, strict=True)
         result += channels_last(x)[(images, *indices)] * np.prod(weights, 0)[..., None]
-    return channels_first(result.astype(x.dtype, copy=False))
+    return channels_first(np.asarray(result, x.dtype))
 
 
-OPERATIONS: dict[str, Callable[..., Any]] = {"GridSample": grid_sample, "Resize": resize}
+def _target(
+    x: Any, scales: Any, sizes: Any, attrs: dict[str, Any]
+) -> tuple[Shape, tuple[float, ...]]:
+    policy = attrs.get("keep_aspect_ratio_policy", "stretch")
+    return geometry.resize_target(x.shape, scales, sizes, attrs.get("axes"), policy)
+
+
+def _resized_shape(
+    x: TensorType, roi: Any = None, scales: Any = None, sizes: Any = None, **attrs: Any
+) -> Shape:
+    return _target(x, value_of(scales), sizes and sizes_in(sizes), attrs)[0]
+
+
+def _resize_axes(
+    axis: int, index: int, result: TensorType, /, x: TensorType, *others: Any, **attrs: Any
+) -> int | None:
+    """An unknown size stays the same only under a scale of exactly 1."""
+    crops = attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    along = geometry.normal_axes(attrs.get("axes"), x.ndim)[axis] if index else axis
+    return along if not crops and result.shape[along] == x.shape[along] else None
+
+
+def _supports(
+    x: TensorType,
+    roi: Any = None,
+    scales: Any = None,
+    sizes: Any = None,
+    *,
+    mode: str = "nearest",
+    **attrs: Any,
+) -> None:
+    if mode not in ("nearest", "linear"):
+        raise Unsupported(f"its mode is {mode}")
+    if attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        raise Unsupported("it crops")
+    if mode == "linear" and attrs.get("antialias"):
+        factors = scales and scales.value
+        if factors is None or not factors.size or factors.min() < 1:
+            raise Unsupported("it may shrink with antialiasing")
+
+
+def _positions(size: int, count: int, factor: float, attrs: dict[str, Any]) -> Array:
+    """Return where each output lies within an axis."""
+    if factor == 1:
+        return np.arange(size)
+    transformation = attrs.get("coordinate_transformation_mode", "half_pixel")
+    found = geometry.resize_coordinates(size, count, factor, transformation)
+    if attrs.get("mode") == "linear":
+        return found.clip(0, size - 1)
+    return geometry.nearest_indices(found, size, attrs.get("nearest_mode", "round_prefer_floor"))
+
+
+def _passes(x: View, factors: tuple[float, ...], named: Ints | None) -> list[list[list[int]]]:
+    """Group the axes of `x` as (n, h, w, c), for each pass over one or two of those that change."""
+    changed = [axis for axis, factor in enumerate(factors) if factor != 1]
+    if tuple(named or ()) == tuple(range(2, x.ndim)) and x.ndim in (3, 4):
+        return [[[0], [*range(2, x.ndim - 1)], [x.ndim - 1], [1]]]
+    passes = []
+    for start in range(0, len(changed) or 1, 2):
+        own = changed[start : start + 2]
+        kept = [axis for axis in x.order if axis not in own]
+        # An axis of size 1 says nothing by its stride, and would make the worst channels.
+        channels = sorted(kept, key=lambda axis: bool(x.shape[axis] > 1))[-1:]
+        passes.append([[a for a in kept if a not in channels], own[:-1], own[-1:], channels])
+    return passes
+
+
+def emit_passes(
+    schedule: Schedule,
+    x: View,
+    scales: Array | None,
+    sizes: Array | None,
+    attrs: dict[str, Any],
+    resample: Callable[[View, list[Any], Shape], View],
+) -> View:
+    """Resize by `resample(image, positions, counts)`, which takes (n, h, w, c)."""
+    shape, factors = _target(x, scales, sizes, attrs)
+    if not x.size and 0 not in shape:
+        raise ValueError("it has no pixels to resize")
+    for groups in _passes(x, factors, attrs.get("axes")):
+        order = [axis for group in groups for axis in group]
+        image = schedule.reshape(
+            x.transpose(order), tuple(math.prod(x.shape[a] for a in g) for g in groups)
+        )
+        lines = [
+            (x.shape[g[0]], shape[g[0]], factors[g[0]]) if g else (1, 1, 1) for g in groups[1:3]
+        ]
+        positions = [derive(_positions, *line, attrs) for line in lines]
+        image = resample(image, positions, tuple(count for _, count, _ in lines))
+        resized = tuple((shape if a in groups[1] + groups[2] else x.shape)[a] for a in order)
+        x = schedule.reshape(image, resized).transpose(np.argsort(order).tolist())
+    return x
+
+
+def _prepare(
+    site: Site,
+    x: Input,
+    roi: Any = None,
+    scales: Input | None = None,
+    sizes: Input | None = None,
+    **attrs: Any,
+) -> Native:
+    held = None if x.is_bytes else x.quantization()
+    if held and attrs.get("mode") == "linear":
+        held = site.quantized_output()
+    output = held or Quantization(1.0, 0, x.dtype)
+
+    def emit(schedule: Schedule, x: View, scales: Array | None, sizes: Array | None) -> View:
+        resample = functools.partial(emit_resize, schedule, output=output)
+        result = emit_passes(
+            schedule, x if held else x.quantized(1.0), scales, sizes, attrs, resample
+        )
+        return result if held else result.quantized(None)
+
+    return Native(emit, (x,), (scales, sizes), held)
+
+
+OPERATIONS = {
+    "GridSample": Operation(grid_sample, lambda x, grid, **attrs: x.shape[:2] + grid.shape[1:-1]),
+    "Resize": Operation(
+        resize,
+        or_same_rank(_resized_shape),
+        axes=_resize_axes,
+        role=Role.MOVEMENT,
+        arguments=(1, 2, 3),
+        widens=False,
+        supports=_supports,
+        integer=_prepare,
+    ),
+}

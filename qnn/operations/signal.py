@@ -1,15 +1,16 @@
 """Audio front ends. A signal's last axis holds a real value, or a real and an imaginary one."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from qnn.arrays import Array
+from qnn.arrays import Array, DType
 from qnn.operations.dtypes import DTYPES
-from qnn.operations.geometry import normal_axis
-from qnn.operations.limits import check_result_shape
+from qnn.operations.record import Operation, family, same_rank
+from qnn.shapes.geometry import normal_axis
+from qnn.shapes.limits import check_result_shape
+from qnn.shapes.types import TensorType, unknown
 
 
 def _to_numbers(x: Array) -> Array:
@@ -100,11 +101,22 @@ def mel_weight_matrix(
     return np.asarray(np.maximum(1 - np.abs(offset) / width, 0), DTYPES[output_datatype])
 
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
+_WINDOWS = {
     "BlackmanWindow": blackman_window,
-    "DFT": dft,
     "HammingWindow": hamming_window,
     "HannWindow": hann_window,
-    "MelWeightMatrix": mel_weight_matrix,
-    "STFT": stft,
+}
+
+
+def _stated_dtype(*inputs: TensorType, output_datatype: int = 1, **attrs: Any) -> DType:
+    return DTYPES[output_datatype]
+
+
+OPERATIONS = {
+    **family(_WINDOWS, shapes=lambda size, **attrs: (unknown(),), dtypes=_stated_dtype),
+    "DFT": Operation(dft, same_rank),
+    "MelWeightMatrix": Operation(
+        mel_weight_matrix, lambda *_, **attrs: (unknown(), unknown()), _stated_dtype
+    ),
+    "STFT": Operation(stft, lambda x, *_, **attrs: (x.shape[0], unknown(), unknown(), 2)),
 }

@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 
 from qnn.arrays import Array
-from qnn.functions import sigmoid
 from qnn.operations.detection import suppress
-from qnn.operations.limits import check_result_shape
+from qnn.operations.functions import sigmoid
 from qnn.operations.linear import linear
 from qnn.operations.normalization import layer_normalization
+from qnn.operations.record import Operation
+from qnn.runtime.view import FLOAT32, INT32
+from qnn.shapes.limits import check_result_shape
+from qnn.shapes.types import unknown
 
 _ACTIVATIONS: dict[str, Callable[[Array], Any]] = {
     "none": lambda x: x,
@@ -144,8 +147,16 @@ def detection_postprocess(
     return *results, np.array([count], np.float32)
 
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
-    "DetectionPostProcess": detection_postprocess,
-    "PaddedNonMaxSuppression": padded_non_max_suppression,
-    "SequenceLSTM": sequence_lstm,
+OPERATIONS = {
+    "DetectionPostProcess": Operation(detection_postprocess, dtypes=(FLOAT32,)),
+    "PaddedNonMaxSuppression": Operation(
+        padded_non_max_suppression, dtypes=(INT32, FLOAT32, INT32)
+    ),
+    "SequenceLSTM": Operation(
+        sequence_lstm,
+        lambda x, *_, **attrs: [
+            (*x.shape[:2], unknown()),
+            *[(x.shape[1], unknown()) for _ in "hc"],
+        ],
+    ),
 }

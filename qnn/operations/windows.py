@@ -1,21 +1,24 @@
 """The channels-last sliding windows under convolutions and pools."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from qnn.arrays import Array
-from qnn.operations.geometry import Window
-from qnn.operations.limits import check_result_shape
+from qnn.runtime.view import View
+from qnn.shapes.geometry import Window
+from qnn.shapes.limits import check_result_shape
+
+Movable = TypeVar("Movable", Array, View)
 
 
-def channels_last(x: Array) -> Array:
-    return np.moveaxis(x, 1, -1)
+def channels_last(x: Movable) -> Movable:
+    return x.transpose((0, *range(2, x.ndim), 1))
 
 
-def channels_first(x: Array) -> Array:
-    return np.moveaxis(x, -1, 1)
+def channels_first(x: Movable) -> Movable:
+    return x.transpose((0, x.ndim - 1, *range(1, x.ndim - 1)))
 
 
 def patches(x: Array, window: Window, fill: Any = 0) -> Array:

@@ -80,3 +80,6 @@ __all__ = [
     "Sub",
     "Tanh",
 ]
+
+for _name in __all__:  # Pickles then hold the public names.
+    globals()[_name].__module__ = __name__

@@ -1,65 +1,24 @@
 """Activations. All but PReLU are a table of 256 results, computed in float64."""
 
-import abc
 import math
-import struct
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from qnn import functions
 from qnn.arrays import Array
-from qnn.ops.arguments import as_multiplier, check_number, frozen
+from qnn.graph.ir import Node
+from qnn.kernels.output import Quantization
+from qnn.kernels.rows.quantized import emit_table, tabulate
+from qnn.operations import evaluate
+from qnn.ops import arguments
+from qnn.ops.arguments import Shaped
 from qnn.ops.base import Operator
-from qnn.ops.requantization import Output, check_output
-from qnn.runtime import native
+from qnn.ops.node import HeldNode
+from qnn.runtime.memory import frozen
 from qnn.runtime.schedule import Schedule
-from qnn.runtime.view import View
+from qnn.runtime.view import FLOAT32, View
 from qnn.tensor import QTensor, as_float32
-
-BYTES = np.arange(256)
-
-
-def tabulate(function: Callable[[Array], Array], x: View, result: View) -> Array:
-    """Return the unsigned byte of `result` for each unsigned byte of `x`."""
-    with np.errstate(all="ignore"):
-        real = function((BYTES - x.unsigned_zero_point) * np.float64(x.scale))
-        steps = np.rint(np.nan_to_num(real / np.float64(result.scale)))
-    return np.asarray((steps + result.unsigned_zero_point).clip(0, 255), np.uint8)
-
-
-def emit_table(schedule: Schedule, table: Array, x: View, result: View) -> View:
-    """Map `x` through a table, with the cheapest kernel that gives the same bytes."""
-    flip = 0 if x.is_unsigned else 128
-    low, high = int(table[0]), int(table[-1])
-    if low > high or not np.array_equal(table, BYTES.clip(low, high)):
-        return schedule.rows(
-            native.RowStep(schedule.isa, "lookup", table[BYTES ^ flip]), "lookup", result, x
-        )
-    if (low, high) == (0, 255) and x.dtype == result.dtype:
-        return x.quantized(result.scale, result.zero_point)
-    return schedule.rows(
-        native.RowStep(schedule.isa, "clamp", bytes([flip, low, high])), "clamp", result, x
-    )
-
-
-def emit_function(
-    schedule: Schedule, function: Callable[[Array], Array], x: View, output: Output
-) -> View:
-    result = output.new(schedule, x, x.shape, x.order)
-    return emit_table(schedule, tabulate(function, x, result), x, result)
-
-
-def emit_requantize(schedule: Schedule, x: View, output: Output) -> View:
-    """Give the bytes of dequantizing and then quantizing, both of which round to float32."""
-    scale = np.float32(output.scale or x.scale)
-
-    def rounded(real: Array) -> Array:
-        return np.asarray(np.rint(real.astype(np.float32) / scale) * np.float64(scale))
-
-    return emit_function(schedule, rounded if output.scale else lambda real: real, x, output)
 
 
 class Table(Operator):
@@ -78,16 +37,18 @@ class Table(Operator):
     ) -> None:
         if output_scale is None and not self.keeps_range:
             raise TypeError(f"{type(self).__name__} needs output_scale and output_zero_point")
-        self.output: Output = check_output(
-            output_scale, output_zero_point, output_dtype, optional=True
-        )
+        self._set_output(output_scale, output_zero_point, output_dtype, optional=True)
         super().__init__()
 
-    @abc.abstractmethod
-    def function(self, x: Array) -> Array: ...
+    def function(self, x: Array) -> Array:
+        """Map real numbers. A subclass without a node overrides this."""
+        op, constants, attrs, _ = self.node()
+        return evaluate(Node(op, (), ("y",), attrs), [x, *constants])[0]  # type: ignore[list-item]
 
     def emit(self, schedule: Schedule, *inputs: View) -> View:
-        return emit_function(schedule, self.function, inputs[0], self.output)
+        (x,), output = inputs, self.quantization(*inputs)
+        assert output is not None
+        return emit_table(schedule, x, tabulate(self.function, Quantization.of(x), output), output)
 
 
 class Clamp(Table):
@@ -96,14 +57,16 @@ class Clamp(Table):
     keeps_range = True
 
     def __init__(self, min: float | None = None, max: float | None = None, **output: Any) -> None:
-        self.min = -math.inf if min is None else check_number(min, "min")
-        self.max = math.inf if max is None else check_number(max, "max")
+        self.min = -math.inf if min is None else arguments.check_number(min, "min")
+        self.max = math.inf if max is None else arguments.check_number(max, "max")
         if self.min > self.max:
             raise ValueError(f"min must not exceed max, got {min} and {max}")
         super().__init__(**output)
 
-    def function(self, x: Array) -> Array:
-        return x.clip(self.min, self.max)
+    def node(self, *inputs: Shaped) -> HeldNode:
+        if (self.min, self.max) == (0, math.inf):
+            return HeldNode("Relu")
+        return HeldNode("Clip", (np.array(self.min, FLOAT32), np.array(self.max, FLOAT32)))
 
 
 class ReLU(Clamp):
@@ -125,8 +88,9 @@ class Requantize(Table):
 
     keeps_range = True
 
-    def function(self, x: Array) -> Array:
-        return x
+    def node(self, *inputs: Shaped) -> HeldNode:
+        # Alone, the two conversions would round through float32, as Dequantize and Quantize do.
+        return HeldNode("Clip", (np.array(-np.inf, FLOAT32), np.array(np.inf, FLOAT32)))
 
 
 class LeakyReLU(Table):
@@ -135,22 +99,22 @@ class LeakyReLU(Table):
     keeps_range = True
 
     def __init__(self, negative_slope: float = 0.01, **output: Any) -> None:
-        self.negative_slope = check_number(negative_slope, "negative_slope")
+        self.negative_slope = arguments.check_number(negative_slope, "negative_slope")
         super().__init__(**output)
 
-    def function(self, x: Array) -> Array:
-        return functions.leaky_relu(x, self.negative_slope)
+    def node(self, *inputs: Shaped) -> HeldNode:
+        return HeldNode("LeakyRelu", attrs={"alpha": self.negative_slope})
 
 
 class ELU(Table):
     """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
 
     def __init__(self, alpha: float = 1.0, **output: Any) -> None:
-        self.alpha = check_number(alpha, "alpha")
+        self.alpha = arguments.check_number(alpha, "alpha")
         super().__init__(**output)
 
-    def function(self, x: Array) -> Array:
-        return functions.elu(x, self.alpha)
+    def node(self, *inputs: Shaped) -> HeldNode:
+        return HeldNode("Elu", attrs={"alpha": self.alpha})
 
 
 class GELU(Table):
@@ -162,43 +126,43 @@ class GELU(Table):
         self.approximate = approximate
         super().__init__(**output)
 
-    def function(self, x: Array) -> Array:
-        return functions.gelu(x, self.approximate)
+    def node(self, *inputs: Shaped) -> HeldNode:
+        return HeldNode("Gelu", attrs={"approximate": self.approximate})
 
 
 class Sigmoid(Table):
     """`1 / (1 + exp(-x))`."""
 
-    def function(self, x: Array) -> Array:
-        return functions.sigmoid(x)
+    def node(self, *inputs: Shaped) -> HeldNode:
+        return HeldNode("Sigmoid")
 
 
 class Tanh(Table):
     """The hyperbolic tangent."""
 
-    def function(self, x: Array) -> Array:
-        return np.asarray(np.tanh(x))
+    def node(self, *inputs: Shaped) -> HeldNode:
+        return HeldNode("Tanh")
 
 
 class Hardsigmoid(Table):
     """`min(max(x / 6 + 1 / 2, 0), 1)`."""
 
-    def function(self, x: Array) -> Array:
-        return functions.hardsigmoid(x)
+    def node(self, *inputs: Shaped) -> HeldNode:
+        return HeldNode("HardSigmoid", attrs={"alpha": 1 / 6, "beta": 0.5})
 
 
 class Hardswish(Table):
     """`x * hardsigmoid(x)`."""
 
-    def function(self, x: Array) -> Array:
-        return functions.hardswish(x)
+    def node(self, *inputs: Shaped) -> HeldNode:
+        return HeldNode("HardSwish")
 
 
 class SiLU(Table):
     """`x * sigmoid(x)`."""
 
-    def function(self, x: Array) -> Array:
-        return functions.silu(x)
+    def node(self, *inputs: Shaped) -> HeldNode:
+        return HeldNode("Swish")
 
 
 class PReLU(Operator):
@@ -221,10 +185,10 @@ class PReLU(Operator):
         self.weight = frozen(as_float32(real, "weight"))
         if not np.isfinite(self.weight).all():
             raise ValueError("weight must be finite, but holds NaN or infinity")
-        self.output = check_output(output_scale, output_zero_point, output_dtype)
+        self._set_output(output_scale, output_zero_point, output_dtype)
         super().__init__()
 
-    def emit(self, schedule: Schedule, *inputs: View) -> View:
+    def node(self, *inputs: Shaped) -> HeldNode:
         (x,) = inputs
         sizes = zip(self.weight.shape[::-1], x.shape[::-1], strict=False)
         if self.weight.ndim > x.ndim or any(own not in (1, size) for own, size in sizes):
@@ -232,14 +196,4 @@ class PReLU(Operator):
                 f"weight of PReLU has shape {self.weight.shape}, which does not broadcast to that "
                 f"of x, {x.shape}; the channels are the last axis"
             )
-        result = self.output.new(schedule, x, x.shape, x.order)
-        assert x.scale and result.scale
-        ratio, limits = x.scale / result.scale, self.output.range(result)
-        slopes = schedule.constant(as_multiplier(self.weight.astype(np.float64, order="C") * ratio))
-        multiplier = float(as_multiplier(ratio))
-        step = native.RowStep(
-            schedule.isa,
-            "prelu",
-            struct.pack("2Bf3B0f", x.unsigned_zero_point, 0, multiplier, *limits),
-        )
-        return schedule.rows(step, "prelu", result, schedule.unsigned(x), slopes)
+        return HeldNode("PRelu", (self.weight,))

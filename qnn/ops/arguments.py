@@ -3,26 +3,38 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from numbers import Real
+from typing import Any, Protocol
 
 import numpy as np
 
-from qnn.arrays import Array, Shape, ceil_div
-from qnn.runtime.memory import is_immutable
-from qnn.runtime.view import INT32, View
-from qnn.tensor import QTensor, check_dtype
+from qnn.arrays import Array, DType, Pairs, Shape
+from qnn.kernels.output import UNBOUNDED
+from qnn.runtime.memory import frozen
+from qnn.runtime.view import INT8, INT32, UINT8
+from qnn.shapes.geometry import MAX_STEP
+from qnn.tensor import QTensor, check_dtype, check_scale, check_zero_point
 
 Sizes = int | Sequence[int]
-Pairs = tuple[tuple[int, int], ...]
 Padding = int | str | Sequence[int | Sequence[int]]
-MAX_SIZE = 1 << 30  # keeps products of sizes and strides inside int64
+Activation = str | tuple[float, float] | None
+ACTIVATIONS = {None: UNBOUNDED, "relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
+
+
+class Shaped(Protocol):
+    """A view while an operator plans, and an example while it is traced."""
+
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def ndim(self) -> int: ...
 
 
 def check_int(value: Any, name: str, minimum: int = 1) -> int:
     if not hasattr(value, "__index__") or np.ndim(value):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    if not minimum <= value <= MAX_SIZE:
-        raise ValueError(f"{name} must be from {minimum} to {MAX_SIZE}, got {value}")
+    if not minimum <= value <= MAX_STEP:
+        raise ValueError(f"{name} must be from {minimum} to {MAX_STEP}, got {value}")
     return operator.index(value)
 
 
@@ -36,16 +48,42 @@ def check_number(value: Any, name: str) -> float:
         return float(np.float32(value))
 
 
-def check_dim(dim: int, x: View, owner: object) -> int:
+def check_dim(dim: int, x: Shaped, owner: object) -> int:
     """Return the axis of `x` that `dim` names, counted from the front."""
     if not -x.ndim <= dim < x.ndim:
         raise ValueError(f"dim of {type(owner).__name__} is {dim}, but x has shape {x.shape}")
     return dim % x.ndim
 
 
-def as_multiplier(ratio: float | Array) -> Array:
-    """Round to float32, but never to infinity, whose product with 0 would be NaN."""
-    return np.asarray(np.clip(ratio, -1e30, 1e30), np.float32)
+def activation_bounds(activation: Any) -> tuple[float, float]:
+    if isinstance(activation, str | None) and activation in ACTIVATIONS:
+        return ACTIVATIONS[activation]
+    if isinstance(activation, tuple | list) and len(activation) == 2:
+        low, high = activation
+        if isinstance(low, Real) and isinstance(high, Real) and low <= high:
+            return float(low), float(high)
+    raise ValueError(f'activation must be "relu", "relu6", (low, high) or None, got {activation!r}')
+
+
+def check_output(
+    scale: Any, zero_point: Any, dtype: Any, optional: bool = False
+) -> tuple[float | None, int | None, DType | None]:
+    """Check an output's scale, zero point and dtype. With `optional`, all may be left out."""
+    dtype = None if dtype is None else check_dtype(dtype, "output_dtype")
+    if optional and scale is None and zero_point is None:
+        return None, None, dtype
+    if scale is None or zero_point is None:
+        raise TypeError(
+            f"give both output_scale and output_zero_point, got {scale} and {zero_point}"
+        )
+    # Without a dtype, the zero point is checked again, against that of the input.
+    negative = isinstance(zero_point, int | np.integer) and zero_point < 0
+    assumed = dtype if dtype is not None else INT8 if negative else UINT8
+    return (
+        check_scale(scale, "output_scale"),
+        check_zero_point(zero_point, "output_zero_point", assumed),
+        dtype,
+    )
 
 
 def _is_several(value: Any) -> bool:
@@ -83,22 +121,14 @@ def check_padding(padding: Padding, rank: int) -> Pairs | str:
     return tuple((before, after) for before, after in pairs)
 
 
-def reaches(kernel: Shape, dilation: Shape) -> Shape:
-    """Return how many inputs a window spans along each axis."""
-    return tuple((size - 1) * step + 1 for size, step in zip(kernel, dilation, strict=True))
+def padding_attributes(padding: Pairs | str) -> dict[str, Any]:
+    if isinstance(padding, str):
+        return {"auto_pad": "SAME_UPPER"}
+    before, after = zip(*padding, strict=True)
+    return {"pads": before + after}
 
 
-def resolve_padding(padding: Pairs | str, sizes: Shape, reach: Shape, stride: Shape) -> Pairs:
-    if not isinstance(padding, str):
-        return padding
-    totals = (
-        max((ceil_div(size, step) - 1) * step + span - size, 0)
-        for size, span, step in zip(sizes, reach, stride, strict=True)
-    )
-    return tuple((total // 2, total - total // 2) for total in totals)
-
-
-def check_rank(x: View, rank: int, owner: object) -> None:
+def check_rank(x: Shaped, rank: int, owner: object) -> None:
     """Check for a channels-last input with `rank` spatial axes."""
     if x.ndim != rank + 2:
         axes = ", ".join(["n", *(["length"] if rank == 1 else "dhw"[3 - rank :]), "c"])
@@ -108,21 +138,19 @@ def check_rank(x: View, rank: int, owner: object) -> None:
         )
 
 
-def check_channels(x: View, channels: int, owner: object) -> None:
+def check_image(x: Shaped, rank: int, owner: object) -> None:
+    check_rank(x, rank, owner)
+    if 0 in x.shape[1:-1]:
+        raise ValueError(f"x of {type(owner).__name__} has no pixels: its shape is {x.shape}")
+
+
+def check_channels(x: Shaped, channels: int, owner: object) -> None:
     if x.shape[-1:] != (channels,):
         first = x.ndim > 2 and x.shape[1] == channels
         raise ValueError(
             f"x of {type(owner).__name__} must have {channels} channels on its last axis, got "
             f"shape {x.shape}" + "; transpose a channels-first tensor, which is free" * first
         )
-
-
-def frozen(array: Array) -> Array:
-    """Return `array` where nobody can change it: itself if it is a loaded constant, or a copy."""
-    if not is_immutable(array):
-        array = array.copy(order="K")
-        array.flags.writeable = False
-    return array
 
 
 def _frozen_tensor(q: QTensor) -> QTensor:

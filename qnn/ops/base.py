@@ -1,20 +1,25 @@
 """The life cycle that all operators share: create, setup, run, and the plain call."""
 
 import abc
+import copyreg
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from qnn.arrays import Array, check_shape, overlaps_itself
+from qnn.arrays import MAX_RANK, Array, DType, Shape, check_shape, overlaps_itself
+from qnn.kernels.output import Quantization
+from qnn.migration import upgrade_operator
+from qnn.ops.arguments import Activation, activation_bounds, check_output
+from qnn.ops.node import HeldNode, NodeWriter, emit_node
 from qnn.runtime import native
 from qnn.runtime.cache import Binder, ProgramCache
 from qnn.runtime.link import Template
 from qnn.runtime.schedule import Schedule
-from qnn.runtime.view import FLOAT32, View
+from qnn.runtime.view import FLOAT32, INT8, View
 from qnn.tensor import QTensor, as_float32, check_dtype, check_scale, check_zero_point
 
-AnyOperator = TypeVar("AnyOperator", bound="Operator")
+PROGRAM_BYTES = 256 << 10
 
 
 @dataclass
@@ -33,13 +38,11 @@ class StandIn(abc.ABC):
     def record(self, operator: "Operator", inputs: tuple[Any, ...], out: Any) -> Any: ...
 
 
-class Operator(native.OperatorCall, abc.ABC):
+class Operator(native.OperatorCall):
     """`op(x)` returns the result in a new tensor, or in `out=`. Any number of threads may call it.
 
-    A subclass stores its arguments as public attributes, calls `__init__` and defines `emit`.
-
-    Attributes with an underscore are derived from the public ones by `_create`; they depend on
-    the CPU, and are left out of pickles.
+    A subclass stores its arguments as public attributes of the same names, calls `__init__` and
+    defines `node`. Those attributes are all that a pickle holds; `_pack` derives the rest.
     """
 
     takes_floats: ClassVar[bool] = False
@@ -50,31 +53,60 @@ class Operator(native.OperatorCall, abc.ABC):
     """Whether `out` may be one of the inputs."""
     _tensor_type: ClassVar[type] = QTensor  # for the extension, which lies below that class
 
-    def __init__(self) -> None:
-        self._reset()
-        self._create()
+    output_scale: float | None = None
+    output_zero_point: int | None = None
+    output_dtype: DType | None = None
+    activation: Activation = None
 
-    def _reset(self) -> None:
+    def __init__(self) -> None:
         self.stats = Stats()
-        self._plans = ProgramCache[native.Program](1 << 20)
-        self._binder = Binder([])
+        self._plans, self._binder = ProgramCache[native.Program](PROGRAM_BYTES), Binder([])
         self._last_call: tuple[object, bytes] = (None, b"")
         self._last_setup: tuple[object, bytes] = (None, b"")
         self._bound: tuple[native.Program, tuple[Array, ...], bytes, Any] | None = None
+        self._packed = self._pack()
 
-    def _create(self) -> None:
-        """Pack what no input affects."""
+    def _set_output(self, scale: Any, zero_point: Any, dtype: Any, optional: bool = False) -> None:
+        checked = check_output(scale, zero_point, dtype, optional)
+        self.output_scale, self.output_zero_point, self.output_dtype = checked
 
-    @abc.abstractmethod
+    def _set_activation(self, activation: Activation) -> None:
+        bounds = activation_bounds(activation)
+        self.activation = activation if isinstance(activation, str | None) else bounds
+
+    def _pack(self) -> Any:
+        """Return the node's first constant as kernels read it, if it is a weight."""
+
+    def node(self, *inputs: Any) -> HeldNode:
+        """Check the shapes of some views or tensors, and return the node that takes them."""
+        raise TypeError(f"{type(self).__name__} cannot be traced: it is not an operator of qnn.ops")
+
+    def quantization(self, *inputs: View) -> Quantization | None:
+        """Return that of the result. What the arguments leave out is the first input's."""
+        x, bounds = inputs[0], activation_bounds(self.activation)
+        dtype = x.dtype if self.output_dtype is None else self.output_dtype
+        if self.output_scale is not None:
+            zero_point = check_zero_point(self.output_zero_point, "output_zero_point", dtype)  # type: ignore[arg-type]
+            return Quantization(self.output_scale, zero_point, dtype, bounds)
+        if x.scale is None:
+            return None
+        return Quantization(x.scale, x.unsigned_zero_point - 128 * (dtype == INT8), dtype, bounds)
+
     def emit(self, schedule: Schedule, *inputs: View) -> View:
-        """Check the inputs' shapes, append the steps, and return the result."""
+        """Append the steps for these inputs, and return the result."""
+        node, output = self.node(*inputs), self.quantization(*inputs)
+        try:
+            return emit_node(schedule, node, inputs, output, self._packed)
+        except ValueError as error:
+            shapes = " and ".join(str(x.shape) for x in inputs)
+            name = "x" if len(inputs) == 1 else "the inputs"
+            raise ValueError(
+                f"{name} of {type(self).__name__}, of shape {shapes}: {error}"
+            ) from None
 
-    def variant(self: AnyOperator, **attributes: Any) -> AnyOperator:
-        """Return an operator that shares the packed weights but differs in what they ignore."""
-        other = type(self).__new__(type(self))
-        vars(other).update(vars(self), **attributes)
-        other._reset()
-        return other
+    def write(self, writer: NodeWriter) -> str:
+        """Add a call to a traced graph, and return the name of its result."""
+        return writer.write(self.node(*(x.example for x in writer.inputs)))
 
     def _first_call(
         self, inputs: tuple[Any, ...], out: Any, key: object, arrays: tuple[Array, ...]
@@ -130,20 +162,32 @@ class Operator(native.OperatorCall, abc.ABC):
         self._check_inputs(inputs)
         if not isinstance(out, QTensor | np.ndarray | None):
             raise TypeError(f"out must be a QTensor or an array, got {type(out).__name__}")
+        if out is not None and overlaps_itself(arrays[-1]):
+            raise ValueError(
+                "out is a broadcast view or overlaps itself: its elements share memory"
+            )
+        kind = [
+            (x.scale, x.zero_point) if isinstance(x, QTensor) and x.axis is None else type(x)
+            for x in (*inputs, out)
+        ]
 
         def plan() -> Template:
+            # Most operators meet one shape, and plain sizes are the cheaper to plan with.
+            free = range(MAX_RANK if any(each == kind for each, _ in self._binder.templates) else 0)
             schedule = Schedule(arrays)
-            views = [
-                schedule.input()
-                if self.takes_floats
-                else schedule.input().quantized(x.scale, int(x.zero_point))
-                for x in inputs
-            ]
-            result = self.emit(schedule, *views)
-            schedule.output(result, None if out is None else _check_out(out, result).strides)
+            views = [schedule.input(free) for _ in inputs]
+            for index, x in enumerate(inputs):
+                if isinstance(x, QTensor):
+                    views[index] = views[index].quantized(x.scale, int(x.zero_point))
+            result, strides = self.emit(schedule, *views), None
+            if out is not None:
+                shape, strides = schedule.tape.layout(len(inputs), free)
+                _check_out(out, shape, result)
+            schedule.output(result, strides)
+            # Fused steps work in the output's memory, which `out` may share with a later operand.
             return Template(schedule, fusion=out is None or len(inputs) == 1)
 
-        return self._plans.add(key, self._binder.bind(arrays, plan, key, 0))
+        return self._plans.add(key, self._binder.bind(arrays, plan, kind, 0))
 
     def _check_inputs(self, inputs: tuple[Any, ...]) -> None:
         operator = type(self).__name__
@@ -180,13 +224,13 @@ class Operator(native.OperatorCall, abc.ABC):
                 raise ValueError(f"out overlaps an input; it must {allowed}have its own memory")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return native.OperatorCall.__new__, (type(self),), self.__getstate__()
+        arguments = {
+            name: value for name, value in vars(self).items() if name[0] != "_" and name != "stats"
+        }
+        return copyreg.__newobj__, (type(self),), arguments  # type: ignore[attr-defined]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+    def __setstate__(self, arguments: dict[str, Any]) -> None:
+        vars(self).update(upgrade_operator(arguments))
         Operator.__init__(self)
 
 
@@ -198,15 +242,11 @@ def _needs_conversion(x: Any) -> bool:
     return x.dtype != FLOAT32 if isinstance(x, np.ndarray) else not isinstance(x, QTensor)
 
 
-def _check_out(out: Any, result: View) -> Array:
-    values = out.values if isinstance(out, QTensor) else out
-    check_dtype(values.dtype, "the dtype of out", (result.dtype,))
-    if values.shape != result.shape:
-        raise ValueError(f"out must have shape {result.shape}, got {values.shape}")
-    if overlaps_itself(values):
-        raise ValueError("out is a broadcast view or overlaps itself: its elements share memory")
+def _check_out(out: Any, shape: Shape, result: View) -> None:
+    check_dtype(out.dtype, "the dtype of out", (result.dtype,))
+    if shape != result.shape:
+        raise ValueError(f"out must have shape {result.shape}, got {shape}")
     wanted = (result.scale, result.zero_point)
     if isinstance(out, QTensor) and (out.axis is not None or (out.scale, out.zero_point) != wanted):
         found = (out.scale, out.zero_point)
         raise ValueError(f"out must have the scale and zero point {wanted}, got {found}")
-    return values

@@ -11,14 +11,6 @@ cpdef bytes layout_key(cnp.ndarray array):
     return PyBytes_FromStringAndSize(<char*>key, (1 + 2 * rank) * sizeof(cnp.npy_intp))
 
 
-def layout_keys(tuple values):
-    """Return the keys of several arrays, or None if one is something else."""
-    for value in values:
-        if not cnp.PyArray_CheckExact(value):
-            return None
-    return tuple([layout_key(<cnp.ndarray>value) for value in values])
-
-
 cpdef tuple describe(tuple inputs, out):
     """Return the plan key and the arrays of operands that are arrays or have QTensor's fields.
 
@@ -35,6 +27,15 @@ cpdef tuple describe(tuple inputs, out):
     except (AttributeError, TypeError):
         return None, ()
     return tuple(key), tuple(arrays)
+
+
+cdef tuple with_settings(tuple key, tuple arrays, tuple settings):
+    return key + tuple([arrays[index].tobytes() for index in settings]) if settings else key
+
+
+def program_key(tuple arrays, tuple settings):
+    """Return all that a plan depends on: every layout, and the values of the `settings`."""
+    return with_settings(describe(arrays, None)[0], arrays, settings)
 
 
 cpdef bytes locate(tuple arrays):

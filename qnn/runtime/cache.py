@@ -47,22 +47,22 @@ class Binder:
     def __init__(self, arenas: list[Array]) -> None:
         self.arenas = arenas
         """Idle work buffers, which the programs of one owner share."""
-        self.templates: list[tuple[Hashable, Template]] = []
+        self.templates: list[tuple[object, Template]] = []
 
     def bind(
-        self, arrays: tuple[Array, ...], plan: Callable[[], Template], kind: Hashable, threads: int
+        self, arrays: tuple[Array, ...], plan: Callable[[], Template], kind: object, threads: int
     ) -> native.Program:
         """`kind` is whatever `plan` depends on besides the arrays."""
         options = (self.arenas, aligned_memory, (threads or native.get_threads()) > 1)
-        for entry in self.templates:
-            if entry[0] == kind and (program := entry[1].bind(arrays, *options)):
-                break
-        else:
-            with native.StandardFloats():
+        with native.StandardFloats():
+            for entry in self.templates:
+                if entry[0] == kind and (program := entry[1].bind(arrays, *options)):
+                    break
+            else:
                 entry = (kind, plan())
-            program = entry[1].bind(arrays, *options)
-            assert program is not None
-            program.nbytes += entry[1].nbytes
+                program = entry[1].bind(arrays, *options)
+                assert program is not None
+                program.nbytes += entry[1].nbytes
         others = (each for each in self.templates if each is not entry)
         self.templates = [entry, *others][:MOST_TEMPLATES]
         return program

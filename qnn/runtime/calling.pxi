@@ -4,12 +4,15 @@ cdef class ModelCall:
     """The base of Model, which supplies `_first_call` and `_wrapped`."""
 
     cdef public object _shortcuts
+    cdef public tuple _settings
     cdef public int _threads
     cdef public bint _wraps
 
     def __call__(self, *inputs):
         cdef tuple arrays, results
         key, arrays = describe(inputs, None)
+        if self._settings and len(arrays) > max(self._settings):
+            key = with_settings(key, arrays, self._settings)
         program = (<dict>self._shortcuts).get(key)
         if program is None:
             results = self._first_call(inputs, key, arrays)

@@ -9,9 +9,8 @@ from qnn.runtime import native
 class ChunkedProgram:
     """Stands in for the Program of a whole batch."""
 
-    def __init__(self, program: "native.Program | ChunkedProgram", batch: int, size: int) -> None:
+    def __init__(self, program: native.Program, batch: int, size: int) -> None:
         self.program, self.batch, self.size = program, batch, size
-        self.arena_bytes: int = program.arena_bytes
         self._layouts = [((batch, *y.shape[1:]), y.dtype) for y in program.allocate_outputs()]
 
     @property

@@ -49,9 +49,17 @@ def aligned_memory(size: int) -> Array:
     return block
 
 
-def is_immutable(array: Array) -> bool:
+def _is_immutable(array: Array) -> bool:
     """Whether `array` is a read-only view of `bytes`, or of memory from this module."""
     owner: object = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
     return isinstance(owner, bytes | _Region) and not array.flags.writeable
+
+
+def frozen(array: Array) -> Array:
+    """Return `array` where nobody can change it: itself if it is a loaded constant, or a copy."""
+    if not _is_immutable(array):
+        array = array.copy(order="K")
+        array.flags.writeable = False
+    return array

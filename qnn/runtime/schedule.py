@@ -89,12 +89,6 @@ class Schedule:
         details = (cycles, multiply_adds, takes_followers)
         self.tasks.append(Task(step, kernel, self.name, outputs, inputs, *details))
 
-    def mark(self) -> int:
-        return len(self.tasks)
-
-    def undo(self, mark: int) -> None:
-        del self.tasks[mark:]
-
     def rows(
         self,
         step: native.RowStep,
@@ -183,7 +177,7 @@ class Schedule:
 
     def pad(self, x: View, widths: Sequence[tuple[int, int]], byte: int) -> View:
         """Return `x`, contiguous, with (before, after) more of `byte` on each axis."""
-        padded = [axis for axis, pair in enumerate(widths) if any(pair)]
+        padded = [axis for axis, pair in enumerate(widths) if sum(pair)]
         if not padded:
             return x
         shape = tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qnn
-from qnn.graph import batching
+from qnn.compile import batching
 from qnn.graph.ir import Graph, TensorInfo
 from qnn.runtime.chunks import ChunkedProgram
 
@@ -72,8 +72,8 @@ def run(build):
     y = model(x)
     np.testing.assert_array_equal(model(x), y)
     assert model.profile(x, repeats=1).seconds > 0
-    (stage,) = model._planner.first.values()
-    return y, isinstance(stage.program, ChunkedProgram)
+    (program,) = model._shortcuts.values()
+    return y, isinstance(program, ChunkedProgram)
 
 
 @pytest.mark.parametrize("size", [1, 3])
@@ -96,6 +96,6 @@ def test_chunks_change_no_byte(monkeypatch, build, apart, size):
 
 def test_a_chunk_divides_the_batch_and_fits_the_budget():
     image = batching.SMALL_ARENA // 5
-    sizes = [batching.chunk_size(batch, batch * image, 0) for batch in (2, 5, 7, 12, 100)]
+    sizes = [batching.chunk_size(batch, image, 0) for batch in (2, 5, 7, 12, 100)]
     assert sizes == [2, 5, 1, 4, 5]
     assert batching.chunk_size(8, 1 << 30, 0) == 1

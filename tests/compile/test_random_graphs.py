@@ -1,5 +1,7 @@
 """A fused, arena-planned Model gives the bytes of its operators, called one by one."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -20,7 +22,10 @@ def check(network, model, batch, growth=0, view="contiguous", threads=(1, 2, 3))
     before = [x.copy() for x in inputs]
     try:
         expected = network.one_by_one(*inputs)
-    except ValueError:  # at this size two branches do not fit each other
+    except ValueError as error:  # at this size two branches do not fit each other
+        assert growth and re.search("do not broadcast|may differ only", str(error)), error
+        with pytest.raises(qnn.ModelError, match=r"do not broadcast|may differ only"):
+            model(*inputs)
         return
     for model.threads in threads:
         for arena in model._planner.arenas:

@@ -10,7 +10,7 @@ from qnn.graph.interpreter import run_graph
 from qnn.graph.ir import Graph, Node, TensorInfo
 from qnn.graph.simplify import simplify
 from qnn.graph.validate import validate
-from qnn.operations.limits import MAX_NODES
+from qnn.shapes.limits import MAX_NODES
 from tests.support.onnx_models import bytes_, floats
 
 FLOAT = np.dtype(np.float32)

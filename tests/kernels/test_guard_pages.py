@@ -20,11 +20,10 @@ from qnn.kernels.matrix.floating import emit_product
 from qnn.kernels.recurrent.recurrent import Recurrent
 from qnn.kernels.reductions.lines import emit_reduction
 from qnn.kernels.winograd import winograd
-from qnn.ops.convolution import REAL
 from qnn.runtime import native
 from qnn.runtime.link import Template
 from tests.support.emitted import run_emitted
-from tests.support.layers import random_bytes, random_tensor, random_weight
+from tests.support.layers import random_bytes, random_tensor, random_weight, with_real_result
 from tests.support.processes import in_fork
 from tests.support.random_graphs import RandomNetwork
 
@@ -171,7 +170,7 @@ CASES = {
     "arg max": lambda n: one_node("ArgMax", random_bytes(rng, (2, n)), axis=1),
     "pixels": lambda n: pixel_model(qnn.isa())(random_bytes(rng, (1, 1, n, 3))),
     "linear": lambda n: linear(n, n)(q(1 + n % 13, n)),
-    "float linear": lambda n: linear(n, n, np.full(n, 1e9)).variant(output=REAL)(q(2, n)),
+    "float linear": lambda n: with_real_result(linear(n, n, np.full(n, 1e9)))(q(2, n)),
     "dynamic linear": lambda n: ops.DynamicLinear(random_weight(rng, n, n))(floats(2, n)),
     "convolution": lambda n: conv(n, 2, 3, n, zero_point=n % 3 * 50)(q(1, 3, 4, n)),
     "small inputs": lambda n: linear(64, 8 * n)(QTensor(q(1 + n % 7, 8 * n).values, 0.05, 0)),

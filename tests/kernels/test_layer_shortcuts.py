@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 import qnn
 from qnn import QTensor, ops
 from qnn.kernels.convolution.bounds import INT32_LIMIT, within_int32
+from qnn.kernels.convolution.requantization import OutputRange, Requantization
 from qnn.kernels.matrix.direct import Direct
 from qnn.kernels.winograd import winograd
-from qnn.ops.requantization import OutputRange, Requantization
 from qnn.runtime.cache import Binder
 from tests.support import reference
 from tests.support.layers import Numbers, assert_same, random_tensor, random_weight

@@ -1,5 +1,6 @@
 """Weights are packed in pieces, and a tile gives each kind of result by itself."""
 
+import copy
 import tracemalloc
 
 import numpy as np
@@ -9,9 +10,8 @@ from qnn import QTensor, ops
 from qnn.kernels.convolution import weights as weights_module
 from qnn.kernels.matrix import packing
 from qnn.kernels.winograd import winograd
-from qnn.ops.convolution import REAL
 from tests.support import reference
-from tests.support.layers import Numbers, assert_same, random_bytes
+from tests.support.layers import Numbers, assert_same, random_bytes, with_real_result
 
 PLAIN = {"stride": (1, 1), "dilation": (1, 1), "padding": [(1, 1)] * 2}
 
@@ -70,7 +70,7 @@ def test_float_results(monkeypatch, planned_kernels, bias_size, inputs, weight_s
     sums = reference.convolution_sums(x, weight, **PLAIN, groups=groups)
     expected = (sums + np.rint(np.float64(bias) / unit).astype(np.int64)).astype(np.float32) * unit
     op = ops.Conv2d(weight, bias, output_scale=1, output_zero_point=0, groups=groups, **PLAIN)
-    assert_same(op.variant(output=REAL)(x), expected)
+    assert_same(with_real_result(copy.copy(op))(x), expected)
     assert ("rescale_wide" in planned_kernels) == (bias_size > 2**31)
     if bias_size < 2**31:
         family = "depthwise" if groups > 1 else "winograd" if inputs == 50 else "gemm"

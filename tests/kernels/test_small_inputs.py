@@ -7,9 +7,8 @@ import pytest
 
 from qnn import QTensor, ops
 from qnn.kernels.winograd import winograd
-from qnn.ops.convolution import SUMS
 from tests.support import reference
-from tests.support.layers import VIEWS, Numbers, assert_same
+from tests.support.layers import VIEWS, Numbers, assert_same, with_real_result
 
 WITHOUT_DOT_PRODUCTS = ("avx2", "avx512bw")
 # Distances from the zero point.
@@ -62,14 +61,14 @@ def test_convolution(spread, zero_point, x_shape, weight_shape, stride, dilation
 
 
 def exact_linear(weights, zero_point=0):
-    return ops.Linear(QTensor(weights, 1, zero_point), output_scale=1, output_zero_point=0).variant(
-        output=SUMS
-    )
+    weight = QTensor(weights, 1, zero_point)
+    return with_real_result(ops.Linear(weight, output_scale=1, output_zero_point=0))
 
 
 def check_sums(op, values, zero_point, weights):
     sums = (values.astype(np.int64) - zero_point) @ weights.T
-    assert_same(op(QTensor(values, 1, zero_point)), sums.astype(np.int32))
+    assert np.abs(sums).max() < 2**24  # so that float32 shows every bit
+    assert_same(op(QTensor(values, 1, zero_point)), sums.astype(np.float32))
 
 
 @pytest.mark.parametrize(

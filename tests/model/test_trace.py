@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 import qnn
 from qnn import QTensor, ops
-from qnn.graph.operator_nodes import add_call
 from tests.support.layers import assert_same, random_bytes, random_tensor, random_weight
 
 OUT = {"output_scale": 0.07, "output_zero_point": 100}
@@ -169,8 +168,9 @@ def test_dynamic_linear(rng):
 
 
 def test_every_operator_has_nodes():
-    refusal = add_call.dispatch(ops.base.Operator)
-    assert not [name for name in ops.__all__ if add_call.dispatch(getattr(ops, name)) is refusal]
+    base = ops.base.Operator
+    kinds = [getattr(ops, name) for name in ops.__all__]
+    assert not [kind for kind in kinds if kind.node is base.node and kind.write is base.write]
 
 
 @settings(max_examples=50)

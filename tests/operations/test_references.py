@@ -10,7 +10,7 @@ import pytest
 from qnn.errors import ModelError
 from qnn.graph.interpreter import run_graph
 from qnn.graph.ir import Graph, Node, TensorInfo
-from qnn.operations import ELEMENTWISE, MOVEMENT, OPERATIONS, evaluate, linear
+from qnn.operations import ELEMENTWISE, MOVEMENT, OPERATIONS, convolution, evaluate
 from tests.support.onnx_models import assert_like_onnxruntime, bytes_, floats, one_node
 
 
@@ -35,7 +35,7 @@ def random_window(seed):
 
 @pytest.mark.parametrize("seed", range(48))
 def test_convolutions(seed, monkeypatch):
-    monkeypatch.setattr(linear, "_BLOCK_ELEMENTS", (64, 1 << 21)[seed // 24])
+    monkeypatch.setattr(convolution, "_BLOCK_ELEMENTS", (64, 1 << 21)[seed // 24])
     sizes, kernel, attrs = random_window(seed)
     group, depth, width = ((1, 3, 4), (2, 2, 3), (5, 1, 1), (3, 1, 2))[seed % 4]
     x, bias = floats(2, group * depth, *sizes), floats(group * width)
@@ -150,7 +150,7 @@ def test_integer_products_are_exact():
 def test_elementwise_operations_keep_float64():
     x = np.array([0.25, 0.5])
     for op in ELEMENTWISE - {"BitwiseNot"}:
-        code = OPERATIONS[op].__code__
+        code = OPERATIONS[op].reference.__code__
         if code.co_argcount == 1:
             assert run(op, x).dtype in (np.float64, bool), op
 

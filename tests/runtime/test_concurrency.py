@@ -201,7 +201,7 @@ def test_ctrl_c_stops_a_long_call_and_leaves_the_model_usable(monkeypatch, threa
 
     model = qnn.trace(deep, image(1), threads=threads)
     expected = model(x)
-    program = model._planner.first[native.layout_keys((x.values,))].program
+    program = model._shortcuts[native.program_key((x.values,), ())]
     out = np.zeros(x.shape, np.uint8)
 
     def child():

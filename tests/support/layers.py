@@ -137,3 +137,9 @@ numbers = st.builds(
     activation=st.sampled_from([None, None, "relu", "relu6"]),
     view=st.just("contiguous") | st.sampled_from(list(VIEWS)),
 )
+
+
+def with_real_result(op):
+    """Let a layer give floats, as it does in a model where nothing quantizes its result."""
+    op.quantization = lambda *inputs: None
+    return op

@@ -4,7 +4,8 @@ import numpy as np
 
 from qnn import QTensor, ops
 from qnn.graph.ir import Graph, Node, TensorInfo
-from qnn.graph.operator_nodes import Call, Tensor, add_call
+from qnn.ops.arguments import activation_bounds
+from qnn.ops.node import NodeWriter, Traced
 from tests.support.layers import random_bytes, random_weight
 
 END = np.iinfo(np.int64).max
@@ -94,7 +95,7 @@ class RandomNetwork:
         x = self.random_array(shape, np.float32 if floats else dtype)
         name = self.graph.fresh_name(name)
         self.graph.inputs.append(TensorInfo(name, (None, None, None, int(shape[3])), x.dtype))
-        self.tensors.append(Tensor(name, wrap(x)))
+        self.tensors.append(Traced(name, wrap(x)))
         self.calls.append((wrap, ()))
         if floats:
             self.call(ops.Quantize(scale, zero_point, dtype), len(self.tensors) - 1)
@@ -104,14 +105,17 @@ class RandomNetwork:
         result = operator(*(tensor.example for tensor in tensors))
         if not 0 < np.prod(result.shape) <= MOST_ELEMENTS:
             raise ValueError("the result is empty or too large")
-        call = Call(self.graph, f"{type(operator).__name__}_{len(self.calls)}", tensors, result)
+        bounds = activation_bounds(getattr(operator, "activation", None))
+        call = NodeWriter(
+            self.graph, f"{type(operator).__name__}_{len(self.calls)}", tensors, result, bounds
+        )
         if not isinstance(operator, Movement):
-            name = add_call(operator, call)
+            name = operator.write(call)
         elif self.rng.random() < 0.5:  # exporters move either the integers or the floats
             name = operator.write(call, tensors[0].name)
         else:
-            name = call.quantized(operator.write(call, call.real()))
-        self.tensors.append(Tensor(name, result))
+            name = call.finish(operator.write(call, *call.reals()))
+        self.tensors.append(Traced(name, result))
         self.calls.append((operator, inputs))
         return len(self.tensors) - 1
 

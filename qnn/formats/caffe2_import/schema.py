@@ -8,7 +8,7 @@ import numpy as np
 
 from qnn.arrays import Array
 from qnn.errors import ModelError, import_extra
-from qnn.operations.limits import MAX_NODES
+from qnn.shapes.limits import MAX_NODES
 
 descriptors = import_extra("google.protobuf.descriptor_pb2", "caffe2")
 factory = import_extra("google.protobuf.message_factory", "caffe2")

@@ -10,21 +10,21 @@ from string import ascii_lowercase
 import numpy as np
 
 from qnn.formats.onnx_import.quantized import DYNAMIC_LINEAR
+from qnn.graph.inference import Types
 from qnn.graph.ir import Graph, Node
-from qnn.graph.ranks import Ranks
 from qnn.operations import evaluate
 from qnn.operations.dtypes import DTYPE_CODES, DTYPES
-from qnn.operations.geometry import ROUNDED_STEPS
+from qnn.shapes.geometry import ROUNDED_STEPS
 
 _FLOAT32, _FLOAT64, _INT64 = (DTYPE_CODES[np.dtype(kind)] for kind in ("f4", "f8", "i8"))
 
 
 def standard(source: Graph) -> Graph:
     graph = replace(source, nodes=[], constants=dict(source.constants), names=set(source.names))
-    ranks = Ranks(source)
+    types = Types(source)
     for node in source.nodes:
         if node.op in _SPELLINGS:
-            _SPELLINGS[node.op](graph, node, ranks.of(node.inputs[0]))
+            _SPELLINGS[node.op](graph, node, types[node.inputs[0]].rank)
         else:
             graph.nodes.append(node)
     return graph

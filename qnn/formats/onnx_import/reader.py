@@ -32,7 +32,7 @@ from qnn.operations import MISFITS, MOVEMENT, OPERATIONS, tflite
 protobuf = import_extra("google.protobuf.message", "onnx")
 
 _MAX_NESTING = 32
-_NOT_IN_ONNX = {"AdaptiveAveragePool", "DynamicLinear", "Linear", "Require", "When"}
+_NOT_IN_ONNX = {"AdaptiveAveragePool", "DynamicLinear", "Linear", "Require"}
 _NOT_IN_ONNX |= set(tflite.OPERATIONS)
 
 CONVERTERS = Translators[Converter](
@@ -248,28 +248,17 @@ class OnnxBuilder(GraphBuilder):
 
     def _add_branches(self, node: OnnxOp, outer: _Scope) -> None:
         results = []
-        # The guards are nodes, so that an enclosing branch guards them in turn.
-        for key, test in (("then_branch", "Identity"), ("else_branch", "Not")):
-            branch, guard = node.attrs[key], node.step(test, node.inputs[0])
+        for branch in (node.attrs["then_branch"], node.attrs["else_branch"]):
             scope = replace(
                 outer, names=ChainMap({}, outer.names), depth=outer.depth + 1, shared={}
             )
             for tensor in branch.initializer:
                 value = read_tensor(tensor, self._path)
                 scope.names[tensor.name] = self.graph.constant(value, _text(tensor.name))
-            start = len(self.graph.nodes)
             self._add_nodes(branch.node, scope)
-            self.graph.nodes[start:] = [_guarded(n, guard) for n in self.graph.nodes[start:]]
             results.append([scope.names.get(value.name, value.name) for value in branch.output])
         for output, then, otherwise in zip(node.outputs, *results, strict=True):
             node.main_step("If", node.inputs[0], then, otherwise, output=output)
-
-
-def _guarded(node: Node, guard: str) -> Node:
-    if node.op == "When":
-        return node
-    attrs = {**node.attrs, "operation": node.op}
-    return Node("When", (guard, *node.inputs), node.outputs, attrs, node.name)
 
 
 def _describe_quantization(graph: Graph) -> None:

@@ -17,7 +17,7 @@ from qnn.graph.patterns.algebra import Formula, NoFormula
 from qnn.graph.patterns.finder import Finder
 from qnn.graph.sizes import Dims, product
 from qnn.operations import ELEMENTWISE, MISFITS, MOVEMENT
-from qnn.operations.geometry import normal_axes
+from qnn.shapes.geometry import normal_axes
 
 _MOST_NODES = 48
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from qnn.graph.ir import Node
 from qnn.graph.sizes import Dims, Size, Sizes, product, quotient
-from qnn.operations.geometry import normal_axes, normal_axis
+from qnn.shapes.geometry import normal_axes, normal_axis
 
 RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 MOVES = (*RESHAPES, "Slice", "Split", "Transpose")

@@ -3,7 +3,8 @@
 import numpy as np
 
 from qnn.arrays import Array
-from qnn.ops.requantization import OutputRange, Requantization
+from qnn.kernels.convolution.requantization import Requantization
+from qnn.kernels.output import OutputRange
 from qnn.runtime import native
 
 INT32_LIMIT = 2**31 - 2**12  # leaves room for the roundings to float32

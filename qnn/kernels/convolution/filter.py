@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
+from qnn.arrays import Pairs
 from qnn.kernels.convolution.bounds import INT32_LIMIT, within_int32
 from qnn.kernels.convolution.geometry import Geometry
+from qnn.kernels.convolution.requantization import Requantization
 from qnn.kernels.convolution.weights import Weights
 from qnn.kernels.depthwise.depthwise import Depthwise
 from qnn.kernels.matrix.direct import Direct, small_centre, suits_small_inputs
 from qnn.kernels.winograd import winograd
-from qnn.ops.arguments import Pairs
-from qnn.ops.requantization import Requantization
 from qnn.runtime import native, settings
 from qnn.runtime.schedule import Schedule
 from qnn.runtime.view import INT32, View, dense_strides

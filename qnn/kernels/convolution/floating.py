@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from qnn.arrays import Array
+from qnn.arrays import Array, Pairs
 from qnn.kernels.convolution.geometry import Geometry
 from qnn.kernels.depthwise.floating import FloatDepthwise
 from qnn.kernels.matrix.floating import UNBOUNDED, Bounds, FloatDirect
 from qnn.kernels.winograd import floating as winograd
-from qnn.ops.arguments import Pairs
 from qnn.runtime import settings
 from qnn.runtime.memory import aligned_memory
 from qnn.runtime.schedule import Schedule

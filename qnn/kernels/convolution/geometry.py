@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from qnn.arrays import Shape
-from qnn.ops.arguments import reaches
+from qnn.shapes.geometry import reaches
 
 
 class Geometry(NamedTuple):

@@ -5,11 +5,10 @@ import math
 
 import numpy as np
 
-from qnn.arrays import Array, DType, Shape, ceil_div, round_up
+from qnn.arrays import Array, DType, Pairs, Shape, ceil_div, round_up
 from qnn.kernels.convolution.geometry import Geometry
+from qnn.kernels.convolution.requantization import Requantization
 from qnn.kernels.matrix.packing import pad_axis
-from qnn.ops.arguments import Pairs
-from qnn.ops.requantization import Requantization
 from qnn.runtime import native
 from qnn.runtime.memory import aligned_memory
 from qnn.runtime.schedule import Schedule

@@ -4,12 +4,11 @@ import math
 
 import numpy as np
 
-from qnn.arrays import Array, round_up
+from qnn.arrays import Array, Pairs, round_up
 from qnn.kernels.convolution.geometry import Geometry
 from qnn.kernels.depthwise.depthwise import in_three_dimensions, with_repeated_channels
 from qnn.kernels.matrix.floating import Bounds, multiply_adds_per_cycle
 from qnn.kernels.matrix.packing import pad_axis
-from qnn.ops.arguments import Pairs
 from qnn.runtime import native
 from qnn.runtime.memory import aligned_memory
 from qnn.runtime.schedule import ROW_BYTES_PER_CYCLE, Schedule

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from qnn.arrays import Array, Shape, ceil_div, round_up
+from qnn.arrays import Array, Pairs, Shape, ceil_div, round_up
 from qnn.kernels.convolution.geometry import Geometry
+from qnn.kernels.convolution.requantization import Requantization
 from qnn.kernels.convolution.weights import Weights
 from qnn.kernels.matrix.packing import Source, pack_fastest, pack_matrix, with_spare_lanes
-from qnn.ops.arguments import Pairs
-from qnn.ops.requantization import Requantization
 from qnn.runtime import native
 from qnn.runtime.schedule import BYTES_PER_CYCLE, Schedule
 from qnn.runtime.sizes import derive, derive_sizes, least, most
@@ -95,7 +94,7 @@ def skipped_taps(
     pixels, inputs = result.shape[1:-1], x.shape[-1] // geometry.groups
     if math.prod(geometry.kernel) > MASK_BITS or inputs < SHORTEST_SKIP:
         return None
-    if not any(map(any, padding)) or not 1 < math.prod(pixels) <= MOST_SKIPPING_PIXELS:
+    if not sum(map(sum, padding)) or not 1 < math.prod(pixels) <= MOST_SKIPPING_PIXELS:
         return None
     found = derive(_padding_taps, geometry, x.shape[1:-1], padding, pixels)
     kinds, pays = derive_sizes(itemgetter(0), found)

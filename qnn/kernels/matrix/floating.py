@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qnn.arrays import Array, Shape, ceil_div, round_up
+from qnn.arrays import Array, Pairs, Shape, ceil_div, round_up
 from qnn.kernels.convolution.geometry import Geometry
 from qnn.kernels.matrix import direct
-from qnn.ops.arguments import Pairs
 from qnn.runtime import native
 from qnn.runtime.memory import aligned_memory
 from qnn.runtime.schedule import BYTES_PER_CYCLE, Schedule

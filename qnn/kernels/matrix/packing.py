@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from qnn.arrays import Array, Shape, ceil_div, round_up
+from qnn.kernels.convolution.requantization import Requantization
 from qnn.kernels.convolution.weights import PIECE
-from qnn.ops.requantization import Requantization
 from qnn.runtime import native
 from qnn.runtime.memory import aligned_memory
 

@@ -8,11 +8,10 @@ import math
 
 import numpy as np
 
-from qnn.arrays import Array, round_up
+from qnn.arrays import Array, Pairs, round_up
 from qnn.kernels.convolution.geometry import Geometry
 from qnn.kernels.matrix.floating import Bounds, lay_out_panels, multiply_adds_per_cycle, pack_strips
 from qnn.kernels.winograd.winograd import GEOMETRY, POINTS, tile_grid
-from qnn.ops.arguments import Pairs
 from qnn.runtime import native
 from qnn.runtime.schedule import BYTES_PER_CYCLE, Schedule
 from qnn.runtime.sizes import least

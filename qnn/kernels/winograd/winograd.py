@@ -4,12 +4,11 @@ import math
 
 import numpy as np
 
-from qnn.arrays import Array, ceil_div, round_up
+from qnn.arrays import Array, Pairs, ceil_div, round_up
 from qnn.kernels.convolution.geometry import Geometry
+from qnn.kernels.convolution.requantization import Requantization
 from qnn.kernels.convolution.weights import Weights
 from qnn.kernels.matrix.packing import PackedMatrix, pad_axis, panel_starts, with_spare_lanes
-from qnn.ops.arguments import Pairs
-from qnn.ops.requantization import Requantization
 from qnn.runtime import native
 from qnn.runtime.memory import aligned_memory
 from qnn.runtime.schedule import Schedule

@@ -16,8 +16,9 @@ from numpy.typing import DTypeLike
 from qnn import ops
 from qnn.arrays import Array, DType, Shape
 from qnn.graph.ir import Graph, Node, TensorInfo
-from qnn.graph.operator_nodes import Call, Tensor, add_call
+from qnn.ops.arguments import activation_bounds
 from qnn.ops.base import Operator, StandIn
+from qnn.ops.node import NodeWriter, Traced
 from qnn.runtime.view import FLOAT32, INT32
 from qnn.tensor import QTensor, as_float32
 
@@ -25,8 +26,8 @@ Example = QTensor | Array
 ADVICE = "use qnn.ops on it, and do other work before or after the model"
 
 
-class _Traced(StandIn):
-    def __init__(self, recorder: "_Recorder", tensor: Tensor) -> None:
+class _StandIn(StandIn):
+    def __init__(self, recorder: "_Recorder", tensor: Traced) -> None:
         self._recorder, self._tensor = recorder, tensor
         self._example: Example = tensor.example
 
@@ -54,7 +55,7 @@ class _Traced(StandIn):
         order = np.broadcast_to(0, range(1, self.ndim + 1)).transpose(*axes).shape
         perm = tuple(size - 1 for size in order)
         name = self._recorder.graph.add("Transpose", source.name, perm=perm)
-        return self._recorder.stand_in(Tensor(name, example))
+        return self._recorder.stand_in(Traced(name, example))
 
     def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
         raise TypeError(f"the values of a traced tensor are unknown until the model runs: {ADVICE}")
@@ -66,8 +67,8 @@ class _Traced(StandIn):
         return f"<traced {self.dtype} tensor like {self._example.shape}>"
 
 
-class _TracedQTensor(_Traced, QTensor):
-    def __init__(self, recorder: "_Recorder", tensor: Tensor, like: QTensor) -> None:
+class _TracedQTensor(_StandIn, QTensor):
+    def __init__(self, recorder: "_Recorder", tensor: Traced, like: QTensor) -> None:
         super().__init__(recorder, tensor)
         self.scale, self.zero_point, self.axis = like.scale, like.zero_point, None
 
@@ -78,7 +79,7 @@ class _TracedQTensor(_Traced, QTensor):
         return self if np.dtype(dtype) == self.dtype else ops.Requantize(output_dtype=dtype)(self)
 
 
-class _TracedFloats(_Traced, NDArrayOperatorsMixin):
+class _TracedFloats(_StandIn, NDArrayOperatorsMixin):
     def traced_quantize(self, scale: Any, zero_point: Any, dtype: DTypeLike, axis: Any) -> Any:
         """Serve `qnn.quantize`."""
         if axis is not None:
@@ -97,31 +98,35 @@ class _Recorder:
         self.finished = False
         self._calls = Counter[str]()
 
-    def stand_in(self, tensor: Tensor) -> _Traced:
+    def stand_in(self, tensor: Traced) -> _StandIn:
         if isinstance(tensor.example, QTensor):
             return _TracedQTensor(self, tensor, tensor.example)
         return _TracedFloats(self, tensor)
 
-    def tensor(self, value: _Traced) -> Tensor:
+    def tensor(self, value: _StandIn) -> Traced:
         if value._recorder is not self or self.finished:
             raise TypeError("a traced tensor was used outside the qnn.trace call that made it")
         return value._tensor
 
-    def call(self, operator: Operator, inputs: tuple[Any, ...]) -> _Traced:
-        traced = [self.tensor(x) if isinstance(x, _Traced) else Tensor("", x) for x in inputs]
+    def call(self, operator: Operator, inputs: tuple[Any, ...]) -> _StandIn:
+        traced = [self.tensor(x) if isinstance(x, _StandIn) else Traced("", x) for x in inputs]
         # The operator itself checks its inputs, and tells the quantization of its result.
-        result = operator.variant()(*(x.example for x in traced))
+        stats, last = replace(operator.stats), operator._last_call
+        result = operator(*(x.example for x in traced))
+        operator.stats, operator._last_call = stats, last
         kind = type(operator).__name__
         self._calls[kind] += 1
         tensors = [x if x.name else self._constant(x.example) for x in traced]
-        call = Call(self.graph, f"{kind}_{self._calls[kind]}", tensors, result)
-        name = add_call(operator, call)
-        self.sizes_matter |= call.sizes_matter
-        return self.stand_in(Tensor(name, result))
+        bounds = activation_bounds(operator.activation)
+        name = operator.write(
+            NodeWriter(self.graph, f"{kind}_{self._calls[kind]}", tensors, result, bounds)
+        )
+        self.sizes_matter |= None in getattr(operator, "output_size", ())
+        return self.stand_in(Traced(name, result))
 
-    def _constant(self, q: Example) -> Tensor:
+    def _constant(self, q: Example) -> Traced:
         values = q.values if isinstance(q, QTensor) else q
-        return Tensor(self.graph.constant(values.copy()), q)
+        return Traced(self.graph.constant(values.copy()), q)
 
 
 def _check_example(x: Any, name: str) -> Example:
@@ -163,13 +168,13 @@ def record(function: Callable[..., Any], examples: Sequence[Any]) -> tuple[Graph
     recorder = _Recorder()
     graph = recorder.graph
     inputs = [
-        Tensor(graph.fresh_name(name), _check_example(x, name))
+        Traced(graph.fresh_name(name), _check_example(x, name))
         for name, x in zip(_input_names(function, len(examples)), examples, strict=True)
     ]
     try:
         returned = function(*map(recorder.stand_in, inputs))
         results = list(returned) if isinstance(returned, tuple | list) else [returned]
-        if not results or not all(isinstance(y, _Traced) for y in results):
+        if not results or not all(isinstance(y, _StandIn) for y in results):
             raise TypeError(
                 "a traced function must return a tensor that it computed from its arguments, or "
                 f"a tuple of them, got {[type(y).__name__ for y in results]}"

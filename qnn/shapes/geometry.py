@@ -1,20 +1,23 @@
-"""Shape arithmetic of the Graph's operations, shared by their NumPy forms and by lowering."""
+"""Shape arithmetic of the Graph's operations, shared by their references, rules and steps."""
 
+import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from qnn.arrays import Array, Shape
-from qnn.operations.limits import check_result_shape
+from qnn.arrays import Array, Pairs, Shape
+from qnn.runtime.sizes import most
+from qnn.shapes.limits import check_result_shape
+from qnn.shapes.types import Unknown, computed, is_known, unknown
 
 Ints = Sequence[int]
-Pads = tuple[tuple[int, int], ...]
+MAX_STEP = 1 << 30  # keeps products of sizes and strides inside int64
 
 
 def integers(values: Array | Ints) -> Shape:
-    return tuple(int(value) for value in np.ravel(values))
+    return tuple(int(n) if isinstance(n, float) else n for n in np.ravel(values).tolist())
 
 
 def normal_axis(axis: int, rank: int) -> int:
@@ -27,10 +30,45 @@ def normal_axes(axes: Array | Ints | None, rank: int) -> Shape:
     """Return non-negative axes; None stands for all of them."""
     if axes is None:
         return tuple(range(rank))
-    result = tuple(normal_axis(axis, rank) for axis in integers(axes))
+    result = tuple(normal_axis(int(axis), rank) for axis in integers(axes))
     if len(set(result)) < len(result):
         raise ValueError(f"axes {result} name an axis twice")
     return result
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    result = []
+    for column in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
+        size, *others = [n for n in column if isinstance(n, Unknown) or n != 1] or [1]
+        for other in others:
+            if is_known((size, other)):
+                if size != other:
+                    raise ValueError(
+                        f"the shapes {' and '.join(map(str, shapes))} do not broadcast"
+                    )
+            elif not (size == other or is_known([size])):
+                size = other if is_known([other]) else unknown(size, other)
+        result.append(size)
+    return tuple(result[::-1])
+
+
+def joined_shape(shapes: Sequence[Shape], axis: int) -> Shape:
+    first = shapes[0]
+    for shape in shapes:
+        differs = any(
+            a != b for at, (a, b) in enumerate(zip(first, shape, strict=False)) if at != axis
+        )
+        if differs or len(shape) != len(first):
+            listed = ", ".join(map(str, shapes))
+            raise ValueError(
+                f"the inputs of Concat may differ only along axis {axis}, got {listed}"
+            )
+    sizes = [
+        next((n for n in column if is_known([n])), column[0])
+        for column in zip(*shapes, strict=True)
+    ]
+    sizes[axis] = sum(shape[axis] for shape in shapes)
+    return check_result_shape(sizes)
 
 
 class Window(NamedTuple):
@@ -39,27 +77,34 @@ class Window(NamedTuple):
     kernel: Shape
     strides: Shape
     dilations: Shape
-    pads: Pads
+    pads: Pairs
     output: Shape
 
     @property
     def spans(self) -> Shape:
-        return _spans(self.kernel, self.dilations)
+        return reaches(self.kernel, self.dilations)
 
 
-def _spans(kernel: Shape, dilations: Shape) -> Shape:
+def reaches(kernel: Shape, dilations: Shape) -> Shape:
+    """Return how many inputs a window spans along each axis."""
     return tuple((size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True))
 
 
 def _per_axis(name: str, values: Ints | None, count: int, least: int) -> Shape:
     if values is None:
         return (least,) * count
-    if len(values) != count or min(values, default=least) < least:
-        raise ValueError(f"{name} is {tuple(values)}; it needs {count} values of {least} or more")
+    if len(values) != count or any(n < least or n > MAX_STEP for n in values):
+        raise ValueError(
+            f"{name} is {tuple(values)}; it needs {count} values from {least} to {MAX_STEP}"
+        )
     return tuple(values)
 
 
-def _explicit_pads(pads: Ints | None, rank: int, auto_pad: str) -> Pads:
+def window_steps(rank: int, strides: Ints | None, dilations: Ints | None) -> tuple[Shape, Shape]:
+    return _per_axis("strides", strides, rank, 1), _per_axis("dilations", dilations, rank, 1)
+
+
+def _explicit_pads(pads: Ints | None, rank: int, auto_pad: str) -> Pairs:
     if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise ValueError(f"auto_pad is {auto_pad!r}; use NOTSET, VALID, SAME_UPPER or SAME_LOWER")
     flat = _per_axis("pads", pads if auto_pad == "NOTSET" else None, 2 * rank, 0)
@@ -87,17 +132,18 @@ def sliding_window(
     """
     rank = len(sizes)
     kernel = _per_axis("kernel_shape", kernel_shape, rank, 1)
-    strides = _per_axis("strides", strides, rank, 1)
-    dilations = _per_axis("dilations", dilations, rank, 1)
+    strides, dilations = window_steps(rank, strides, dilations)
     pairs, output = list(_explicit_pads(pads, rank, auto_pad)), []
-    for axis, span in enumerate(_spans(kernel, dilations)):
+    for axis, span in enumerate(reaches(kernel, dilations)):
         size, stride = sizes[axis], strides[axis]
         if auto_pad.startswith("SAME"):
-            pairs[axis] = _halves(max(0, (size - 1) // stride * stride + span - size), auto_pad)
+            pairs[axis] = _halves(
+                most(0, span - 1 - (size - 1) % stride) if stride > 1 else span - 1, auto_pad
+            )
         room = size + sum(pairs[axis]) - span
         count = room // stride + 1
-        if ceil_mode and room % stride and count * stride < size + pairs[axis][0]:
-            count += 1
+        if ceil_mode:
+            count += (room % stride > 0) * (count * stride < size + pairs[axis][0])
         if count < 1:
             raise ValueError(f"a window of {span} does not fit the input's size {tuple(sizes)}")
         output.append(count)
@@ -122,21 +168,27 @@ def transposed_window(
     """
     rank = len(sizes)
     kernel = _per_axis("kernel_shape", kernel_shape, rank, 1)
-    strides = _per_axis("strides", strides, rank, 1)
-    dilations = _per_axis("dilations", dilations, rank, 1)
+    strides, dilations = window_steps(rank, strides, dilations)
     extras = _per_axis("output_padding", output_padding, rank, 0)
     pairs, output = list(_explicit_pads(pads, rank, auto_pad)), []
     if output_shape is None and auto_pad.startswith("SAME"):
         output_shape = [size * stride for size, stride in zip(sizes, strides, strict=True)]
-    for axis, span in enumerate(_spans(kernel, dilations)):
+    for axis, span in enumerate(reaches(kernel, dilations)):
         full = (sizes[axis] - 1) * strides[axis] + span + extras[axis]
         if output_shape is not None:
             total = full - output_shape[axis - rank]
-            pairs[axis] = _halves(total, auto_pad) if total > 0 else (0, total)
+            pairs[axis] = (0, total) if total <= 0 else _halves(total, auto_pad)
         before, after = pairs[axis]
         output.append(full - before - after)
         pairs[axis] = before, after - extras[axis]
+    if any(count < 1 for count in output):
+        raise ValueError(f"the padding leaves no output of an input of size {tuple(sizes)}")
     return Window(kernel, strides, dilations, tuple(pairs), check_result_shape(output))
+
+
+SlidingAttribute = Annotated[Any, sliding_window]
+TransposedAttribute = Annotated[Any, transposed_window]
+"""The annotations of further attributes that an operation passes on to these functions."""
 
 
 def adaptive_bounds(size: int, count: int) -> list[tuple[int, int]]:
@@ -144,7 +196,7 @@ def adaptive_bounds(size: int, count: int) -> list[tuple[int, int]]:
     return [(index * size // count, -(-(index + 1) * size // count)) for index in range(count)]
 
 
-def pad_pairs(pads: Array | Ints, rank: int, axes: Array | Ints | None = None) -> Pads:
+def pad_pairs(pads: Array | Ints, rank: int, axes: Array | Ints | None = None) -> Pairs:
     """Turn Pad's flat `pads` into a (before, after) pair for every axis."""
     flat, padded = integers(pads), normal_axes(axes, rank)
     if len(flat) != 2 * len(padded):
@@ -192,7 +244,7 @@ def split_sizes(size: int, split: Array | None, count: int) -> Shape:
         sizes = (part,) * (count - 1) + (size - part * (count - 1),)
     else:
         sizes = integers(split)
-    if sum(sizes) != size or min(sizes) < 0:
+    if sum(sizes) != size or any(part < 0 for part in sizes):
         raise ValueError(f"an axis of size {size} cannot be split into {sizes}")
     return sizes
 
@@ -212,13 +264,22 @@ def resize_target(
         ratios = {axis: size / shape[axis] if shape[axis] else 1.0 for axis, size in wanted.items()}
         if keep_aspect_ratio_policy != "stretch":
             choose = {"not_larger": min, "not_smaller": max}[keep_aspect_ratio_policy]
+            if not is_known(ratios.values()):
+                raise LookupError("the ratio depends on the sizes")
             ratios = dict.fromkeys(resized, choose(ratios.values()))
-            wanted = {axis: int(shape[axis] * ratio + 0.5) for axis, ratio in ratios.items()}
+            wanted = {
+                axis: computed(int, shape[axis] * ratio + 0.5) for axis, ratio in ratios.items()
+            }
     elif scales is not None and scales.size:
         ratios = dict(zip(resized, map(float, scales), strict=True))
         # The product is rounded to the scales' type, so that 10 * float32(0.7) is 7.
         rounded = np.float64 if scales.dtype == np.float64 else np.float32
-        wanted = {axis: int(rounded(shape[axis] * ratio)) for axis, ratio in ratios.items()}
+        wanted = {
+            axis: shape[axis]
+            if ratio == 1
+            else computed(lambda n: int(rounded(n)), shape[axis] * ratio)
+            for axis, ratio in ratios.items()
+        }
     else:
         raise ValueError("Resize needs either scales or sizes")
     for axis in resized:

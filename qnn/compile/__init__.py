@@ -1,0 +1,1 @@
+"""From a Graph to programs: prepared once, and bound for each shape."""

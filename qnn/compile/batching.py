@@ -1,0 +1,55 @@
+"""When a large batch may run a few samples at a time, which keeps each layer's input in cache."""
+
+from collections.abc import Iterator
+
+from qnn.graph.inference import Types
+from qnn.graph.ir import Graph, Node
+from qnn.operations import MISFITS, OPERATIONS, RANDOM
+from qnn.operations.evaluation import keywords
+from qnn.shapes.types import depends_on, quotient, unknown
+
+SMALL_ARENA = 512 << 10  # fits L2
+WEIGHTS_PER_ARENA_BYTE = 5  # each chunk reads all the weights, so large ones ask for larger chunks
+
+
+def chunk_size(batch: int, sample_bytes: int, weight_bytes: int) -> int:
+    """Return the largest divisor of the batch whose arena is within the budget."""
+    budget = max(SMALL_ARENA, weight_bytes // WEIGHTS_PER_ARENA_BYTE)
+    most = min(max(budget // max(sample_bytes, 1), 1), batch)
+    return next(size for size in range(most, 0, -1) if batch % size == 0)
+
+
+def _destinations(
+    node: Node, types: Types, axes: dict[str, int], batch: int
+) -> Iterator[int | None]:
+    """Yield the axis of the result on which each input puts the samples, or their number."""
+    operation, inputs = OPERATIONS[node.op], [types[name] if name else None for name in node.inputs]
+    for index, (name, x) in enumerate(zip(node.inputs, inputs, strict=True)):
+        sizes = x.value.flat if x and x.value is not None and x.value.dtype == object else ()
+        counted = [place for place, size in enumerate(sizes) if depends_on([size], batch)]
+        for axis in [axes[name]] if name in axes else counted:
+            if operation.axes is None or (index in operation.arguments) == (name in axes):
+                yield None
+            else:
+                yield operation.axes(axis, index, types[node.output], *inputs, **keywords(node))
+
+
+def keeps_samples_apart(graph: Graph) -> bool:
+    """Whether each part of a batch, along the first axis of every input, gives its part of all."""
+    batch = unknown()
+    types, axes = Types(graph, batch), {info.name: 0 for info in graph.inputs}
+    try:
+        for node in graph.nodes:
+            if types[node.output].value is not None:  # Its sizes tell whether they count samples.
+                continue
+            axis, *others = set(_destinations(node, types, axes, batch)) or {-1}
+            if axis is None or others or node.op in RANDOM:
+                return False
+            for name in filter(None, node.outputs if axis >= 0 else ()):
+                shape, axes[name] = types[name].shape, axis
+                each = quotient(shape[axis], batch)
+                if each is None or depends_on([each, *shape[:axis], *shape[axis + 1 :]], batch):
+                    return False
+        return all(axes.get(y.name) == 0 and types[y.name].shape[0] == batch for y in graph.outputs)
+    except MISFITS:
+        return False

@@ -1,0 +1,1 @@
+"""Arithmetic on shapes, for sizes that are known, unknown at load, or being planned."""

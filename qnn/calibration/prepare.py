@@ -17,6 +17,7 @@ from qnn.calibration.structure import (
     to_filters,
 )
 from qnn.graph.ir import Graph, Node
+from qnn.operations.affine import as_affine
 
 
 def prepare(source: Graph, tensors: Probe, excluded: set[str]) -> Graph:
@@ -41,7 +42,11 @@ def prepare(source: Graph, tensors: Probe, excluded: set[str]) -> Graph:
             if (
                 rank
                 and tensors[name].shape == tensors[node.output].shape
-                and (affine := _as_affine(graph, node, name, layer_axis(layer, rank), rank))
+                and (
+                    affine := as_affine(
+                        node, name, graph.constants.get, layer_axis(layer, rank), rank
+                    )
+                )
             ):
                 if (affine[0] != 1).any():
                     if identity(graph.constants[layer.inputs[1]]) in shared:
@@ -69,31 +74,6 @@ def prepare(source: Graph, tensors: Probe, excluded: set[str]) -> Graph:
 def _per_output(graph: Graph, layer: Node, values: Array) -> Array:
     groups, width = to_filters(layer, graph.constants[layer.inputs[1]]).shape[:2]
     return np.broadcast_to(values, groups * width)
-
-
-def _as_affine(
-    graph: Graph, node: Node, x: str, axis: int, rank: int
-) -> tuple[Array, Array] | None:
-    """Return the factor and the offset of a node that is `x * factor + offset` along `axis`."""
-    others = [graph.constants.get(name) for name in node.inputs if name != x]
-    constants = [value.astype(np.float64) for value in others if value is not None]
-    if len(constants) != len(node.inputs) - 1 or not all(np.isfinite(c).all() for c in constants):
-        return None
-    if node.op == "BatchNormalization" and axis == 1:
-        scale, bias, mean, variance = constants
-        factor = scale / np.sqrt(variance + node.attrs.get("epsilon", 1e-5))
-        return factor, bias - mean * factor
-    if node.op not in ("Add", "Sub", "Mul", "Div"):
-        return None
-    (constant,), first = constants, node.inputs[0] == x
-    if constant.size != ((1,) * (rank - constant.ndim) + constant.shape)[axis]:
-        return None
-    values, one, zero = constant.ravel(), np.ones(1), np.zeros(1)
-    if node.op == "Div":
-        return (1 / values, zero) if first and values.all() else None
-    if node.op == "Sub":
-        return (one, -values) if first else (-one, values)
-    return (one, values) if node.op == "Add" else (values, zero)
 
 
 def _as_linear(graph: Graph, gemm: Node) -> tuple[Array, Array] | None:
@@ -135,7 +115,7 @@ def _append(graph: Graph, node: Node, tensors: Probe) -> None:
         node.op == "BatchNormalization"
         and floats
         and rank
-        and (affine := _as_affine(graph, node, x, 1, rank))
+        and (affine := as_affine(node, x, graph.constants.get, 1, rank))
     ):
         factor, offset = (values.astype(np.float32) for values in affine)
         if rank == 2:

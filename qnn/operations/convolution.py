@@ -1,6 +1,7 @@
 """Convolutions. Their references return channels-first views of channels-last memory, which the
 next one reads without a copy."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,8 +10,11 @@ import numpy as np
 from qnn.arrays import Array, Shape
 from qnn.graph.ir import Node
 from qnn.kernels.convolution.filter import Filter
+from qnn.kernels.convolution.float_transposed import pack_transposed
+from qnn.kernels.convolution.floating import FloatFilter
 from qnn.kernels.convolution.geometry import Geometry
 from qnn.kernels.convolution.transposed import TransposedFilter
+from qnn.operations.float_layers import float_constant, float_type, fold_layer, in_float32
 from qnn.operations.linear import (
     constant_bias,
     integer_weight,
@@ -166,11 +170,26 @@ def _supports(x: TensorType, weight: TensorType, *others: Any, **attrs: Any) -> 
         raise Unsupported(f"its weight has {weight.rank} dimensions")
 
 
+def _geometry(node: Node, shape: Shape) -> Geometry:
+    """Check a node against the shape of its weight."""
+    attrs, groups = node.attrs, node.attrs.get("group", 1)
+    if groups < 1 or shape[0] % groups:
+        raise ValueError(f"group is {groups}, which does not divide {shape[0]} filters")
+    if attrs.get("kernel_shape", shape[2:]) != shape[2:]:
+        raise ValueError(f"kernel_shape does not match the weight's shape {shape}")
+    steps = window_steps(len(shape) - 2, attrs.get("strides"), attrs.get("dilations"))
+    return Geometry(shape[2:], *steps, groups)
+
+
+def swap_channels(weight: Array, groups: int) -> Array:
+    """Turn (in, out / groups, ...), as ConvTranspose has it, into (out, in / groups, ...)."""
+    _, outputs, *kernel = weight.shape
+    swapped = weight.reshape(groups, -1, outputs, *kernel).swapaxes(1, 2)
+    return swapped.reshape(groups * outputs, -1, *kernel)
+
+
 def _outputs_first(weight: QTensor, groups: int) -> QTensor:
-    """Turn a transposed convolution's (in, out / groups, ...) into (out, in / groups, ...)."""
-    inputs, outputs, *kernel = weight.shape
-    values = weight.values.reshape(groups, -1, outputs, *kernel).swapaxes(1, 2)
-    values = values.reshape(groups * outputs, -1, *kernel)
+    (inputs, outputs), values = weight.shape[:2], swap_channels(weight.values, groups)
     if weight.axis is None:
         return QTensor(values, weight.scale, weight.zero_point)
     if weight.axis == 1:
@@ -180,22 +199,17 @@ def _outputs_first(weight: QTensor, groups: int) -> QTensor:
     raise Unsupported("its weight's scales do not run along the output channels")
 
 
+def _checked_window(node: Node, x: View, geometry: Geometry, inputs: int) -> Window:
+    rank, channels = len(geometry.kernel) + 2, inputs * geometry.groups
+    if x.ndim != rank or x.shape[1] != channels:
+        raise ValueError(f"it takes {rank} dimensions and {channels} channels")
+    return window_of(node, x.shape[2:], geometry.kernel)
+
+
 def _pack(node: Node, weight: Input) -> Filter | TransposedFilter:
-    q, groups, transposed = (
-        integer_weight(weight),
-        node.attrs.get("group", 1),
-        node.op == "ConvTranspose",
-    )
-    if groups < 1 or q.shape[0] % groups:
-        raise ValueError(f"group is {groups}, which does not divide {q.shape[0]} filters")
-    if node.attrs.get("kernel_shape", q.shape[2:]) != q.shape[2:]:
-        raise ValueError(f"kernel_shape does not match the weight's shape {q.shape}")
-    q = per_output_channel(_outputs_first(q, groups) if transposed else q)
-    geometry = Geometry(
-        q.shape[2:],
-        *window_steps(q.ndim - 2, node.attrs.get("strides"), node.attrs.get("dilations")),
-        groups,
-    )
+    q, transposed = integer_weight(weight), node.op == "ConvTranspose"
+    geometry = _geometry(node, q.shape)
+    q = per_output_channel(_outputs_first(q, geometry.groups) if transposed else q)
     return (TransposedFilter if transposed else Filter)(
         q.transpose(0, *range(2, q.ndim), 1), geometry
     )
@@ -209,11 +223,8 @@ def _prepare(
     parameters = layer_requantization(site, scale, layer.weight, addend)
 
     def emit(schedule: Schedule, x: View) -> View:
-        outputs, *kernel, inputs = layer.weight.shape
-        channels = inputs * layer.geometry.groups
-        if x.ndim != layer.weight.ndim or x.shape[1] != channels:
-            raise ValueError(f"it takes {len(kernel) + 2} dimensions and {channels} channels")
-        window = window_of(node, x.shape[2:], tuple(kernel))
+        outputs, *_, inputs = layer.weight.shape
+        window = _checked_window(node, x, layer.geometry, inputs)
         result = new_result(schedule, site, (x.shape[0], *window.output, outputs))
         layer.emit(schedule, channels_last(schedule.unsigned(x)), window.pads, result, parameters)
         return channels_first(result)
@@ -221,11 +232,32 @@ def _prepare(
     return Native(emit, (x,), held=site.output, nodes=site.with_clamp if site.output else ())
 
 
+def _prepare_floating(
+    site: Site, x: Input, weight: Input, bias: Input | None = None, **attrs: Any
+) -> Native:
+    _supports(x, weight)
+    node, dtype = site.node, float_type(x, weight, bias)
+    values = float_constant(site, weight, "weight")
+    geometry, transposed = _geometry(node, values.shape), node.op == "ConvTranspose"
+    values = channels_last(swap_channels(values, geometry.groups) if transposed else values)
+    pack = functools.partial(pack_transposed if transposed else FloatFilter, geometry=geometry)
+    layer, ending, nodes = fold_layer(site, weight, values, bias, (1, values.ndim), pack)
+    inputs = values.shape[-1]
+
+    def emit(schedule: Schedule, x: View) -> View:
+        window = _checked_window(node, x, geometry, inputs)
+        y = layer.emit_new(schedule, channels_last(x), window.pads, window.output, ending)
+        return channels_first(y)  # type: ignore[no-any-return]
+
+    return Native(in_float32(emit, dtype), (x,), nodes=nodes)
+
+
 _SHARED: dict[str, Any] = {
     "axes": first_axis,
     "role": Role.PRODUCT,
     "supports": _supports,
     "integer": _prepare,
+    "floating": _prepare_floating,
 }
 OPERATIONS = {
     "Conv": Operation(conv, convolved_shape, **_SHARED),

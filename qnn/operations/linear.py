@@ -11,6 +11,7 @@ from qnn.kernels.convolution.filter import Filter
 from qnn.kernels.convolution.geometry import Geometry
 from qnn.kernels.convolution.requantization import Requantization, requantization
 from qnn.kernels.matrix.dynamic import emit_dynamic_linear
+from qnn.operations.float_layers import prepare_gemm, prepare_linear, prepare_matmul
 from qnn.operations.record import Operation, Role
 from qnn.operations.site import Input, Native, Site, Unsupported
 from qnn.runtime.memory import frozen
@@ -174,9 +175,14 @@ def _prepare_dynamic(site: Site, x: Input, weight: Input, bias: Input | None = N
 OPERATIONS = {
     "DynamicLinear": Operation(linear, _linear_shape, axes=_linear_axes, floating=_prepare_dynamic),
     "Einsum": Operation(einsum, _einsum_shape),
-    "Gemm": Operation(gemm, _gemm_shape),
+    "Gemm": Operation(gemm, _gemm_shape, floating=prepare_gemm),
     "Linear": Operation(
-        linear, _linear_shape, axes=_linear_axes, role=Role.PRODUCT, integer=_prepare_linear
+        linear,
+        _linear_shape,
+        axes=_linear_axes,
+        role=Role.PRODUCT,
+        integer=_prepare_linear,
+        floating=prepare_linear,
     ),
-    "MatMul": Operation(matmul, product_shape, axes=_product_axes),
+    "MatMul": Operation(matmul, product_shape, axes=_product_axes, floating=prepare_matmul),
 }

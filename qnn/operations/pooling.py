@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from qnn.arrays import Array, Shape
-from qnn.kernels.pooling.pooling import adaptive_axis, emit_pool, sliding_axes
+from qnn.kernels.pooling.pooling import adaptive_axis, emit_float_pool, emit_pool, sliding_axes
+from qnn.operations.float_layers import float_type, in_float32
 from qnn.operations.record import (
     Operation,
     Role,
@@ -182,6 +183,24 @@ def _prepare_adaptive(site: Site, x: Input, *, output_size: Ints) -> Native:
     return Native(emit, (x,), held=output)
 
 
+def _prepare_floating(site: Site, x: Input, num_outputs: int = 1, **attrs: Any) -> Native:
+    if num_outputs > 1:
+        raise Unsupported("it returns indices")
+    op = site.node.op
+
+    def emit(schedule: Schedule, x: View) -> View:
+        if not (sizes := x.shape[2:]) or 0 in sizes:
+            raise ValueError("it takes spatial axes with some pixels on each")
+        if op == "AdaptiveAveragePool":
+            check_result_shape((*x.shape[:2], *attrs["output_size"]))
+            axes = [adaptive_axis(*pair) for pair in zip(sizes, attrs["output_size"], strict=True)]
+        else:
+            axes = sliding_axes(sizes, pool_window(sizes, attrs), attrs.get("count_include_pad", 0))
+        return channels_first(emit_float_pool(schedule, channels_last(x), axes, op != "MaxPool"))
+
+    return Native(in_float32(emit, float_type(x)), (x,))
+
+
 def _global_shape(x: TensorType, **attrs: Any) -> Shape:
     return reduced_shape(x.shape, _spatial_axes(x))
 
@@ -201,6 +220,7 @@ _SLIDING: dict[str, Any] = {
     "shapes": _pooled_shape,
     "supports": _supports_sliding,
     "integer": _prepare_sliding,
+    "floating": _prepare_floating,
 }
 OPERATIONS = {
     "AdaptiveAveragePool": _Pool(
@@ -209,6 +229,7 @@ OPERATIONS = {
         role=Role.TABLE,
         supports=_supports_adaptive,
         integer=_prepare_adaptive,
+        floating=_prepare_floating,
     ),
     "AveragePool": _Pool(average_pool, role=Role.TABLE, **_SLIDING),
     "GlobalAveragePool": _Pool(

@@ -8,8 +8,14 @@ from typing import Annotated, Any
 import numpy as np
 
 from qnn.arrays import Array, Shape
+from qnn.kernels.recurrent.recurrent import Recurrent
+from qnn.kernels.rows.maps import emit_cast
 from qnn.operations import elementwise
-from qnn.operations.record import family
+from qnn.operations.float_layers import float_constant, float_type, in_float32
+from qnn.operations.record import Operation, family
+from qnn.operations.site import Input, Native, Site, Unsupported
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import INT32, INT64, View
 from qnn.shapes.limits import check_result_shape
 from qnn.shapes.types import TensorType
 
@@ -177,4 +183,59 @@ def _recurrent_shapes(
     return [(steps, sides, batch, hidden), *[(sides, batch, hidden)] * 2]
 
 
-OPERATIONS = family({"GRU": gru, "LSTM": lstm, "RNN": rnn}, shapes=_recurrent_shapes)
+def _prepare(
+    site: Site,
+    x: Input,
+    w: Input,
+    r: Input,
+    bias: Input | None = None,
+    lengths: Input | None = None,
+    initial_h: Input | None = None,
+    initial_c: Input | None = None,
+    peepholes: Input | None = None,
+    *,
+    direction: str = "forward",
+    layout: int = 0,
+    **attrs: Any,
+) -> Native:
+    dtype, is_lstm = float_type(x, w, r, bias, initial_h, initial_c), site.node.op == "LSTM"
+    sides, gates = 1 + (direction == "bidirectional"), 3 + is_lstm
+    usual = ["sigmoid", "tanh", "tanh"][: gates - 1] * sides
+    if [name.lower() for name in attrs.get("activations") or usual] != usual:
+        raise Unsupported("it has activations of its own")
+    if attrs.get("input_forget") or (peepholes and float_constant(site, peepholes, "P").any()):
+        raise Unsupported("it has peepholes or coupled gates")
+    if lengths and lengths.dtype not in (INT32, INT64):
+        raise Unsupported(f"its lengths are {lengths.dtype}")
+    weight, recurrence = float_constant(site, w, "weight"), float_constant(site, r, "weight")
+    addend, units = float_constant(site, bias, "bias") if bias else None, recurrence.shape[-1]
+    rows = (sides, gates * units)
+    if weight.shape[:-1] != rows or recurrence.shape[:-1] != rows:
+        raise ValueError(f"its weights have shapes {weight.shape} and {recurrence.shape}")
+    if addend is not None and addend.shape != (sides, 2 * gates * units):
+        raise ValueError(f"its bias has shape {addend.shape}")
+    if attrs.get("hidden_size") not in (None, units):
+        raise ValueError(
+            f"hidden_size is {attrs['hidden_size']}, but the weights have {units} units"
+        )
+    clips, resets_last = (
+        (attrs.get("clip"), attrs.get("cell_clip")),
+        attrs.get("linear_before_reset"),
+    )
+    layer = Recurrent(weight, recurrence, addend, direction, clips, bool(resets_last))
+
+    def laid_out(x: Any) -> Any:
+        return x.transpose((1, 0, 2)) if x and layout else x
+
+    def emit(schedule: Schedule, x: View, lengths: View | None, *states: Any) -> tuple[View, ...]:
+        lengths = lengths and emit_cast(schedule, lengths, INT32)
+        history, *last = layer.emit(schedule, laid_out(x), lengths, *map(laid_out, states))
+        return history.transpose((2, 0, 1, 3)) if layout else history, *map(laid_out, last)
+
+    return Native(in_float32(emit, dtype), (x, lengths, initial_h, initial_c))
+
+
+OPERATIONS = {
+    **family({"GRU": gru, "LSTM": lstm}, shapes=_recurrent_shapes, floating=_prepare),
+    "RNN": Operation(rnn, _recurrent_shapes),
+}

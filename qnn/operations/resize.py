@@ -11,6 +11,7 @@ import numpy as np
 from qnn.arrays import Array, Shape
 from qnn.kernels.output import Quantization
 from qnn.kernels.resize.resize import emit_resize
+from qnn.operations.float_layers import float_type, in_float32
 from qnn.operations.record import Operation, Role, or_same_rank, sizes_in, value_of
 from qnn.operations.site import Input, Native, Site, Unsupported
 from qnn.operations.windows import channels_first, channels_last
@@ -251,6 +252,23 @@ def _prepare(
     return Native(emit, (x,), (scales, sizes), held)
 
 
+def _prepare_floating(
+    site: Site,
+    x: Input,
+    roi: Any = None,
+    scales: Input | None = None,
+    sizes: Input | None = None,
+    **attrs: Any,
+) -> Native:
+    _supports(x, roi, scales, sizes, **attrs)
+
+    def emit(schedule: Schedule, x: View, scales: Array | None, sizes: Array | None) -> View:
+        resample = functools.partial(emit_resize, schedule)
+        return emit_passes(schedule, x, scales, sizes, attrs, resample)
+
+    return Native(in_float32(emit, float_type(x)), (x,), (scales, sizes))
+
+
 OPERATIONS = {
     "GridSample": Operation(grid_sample, lambda x, grid, **attrs: x.shape[:2] + grid.shape[1:-1]),
     "Resize": Operation(
@@ -262,5 +280,6 @@ OPERATIONS = {
         widens=False,
         supports=_supports,
         integer=_prepare,
+        floating=_prepare_floating,
     ),
 }

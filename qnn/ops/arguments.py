@@ -13,7 +13,7 @@ from qnn.kernels.output import UNBOUNDED
 from qnn.runtime.memory import frozen
 from qnn.runtime.view import INT8, INT32, UINT8
 from qnn.shapes.geometry import MAX_STEP
-from qnn.tensor import QTensor, check_dtype, check_scale, check_zero_point
+from qnn.tensor import QTensor, as_float32, check_dtype, check_scale, check_zero_point
 
 Sizes = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
@@ -157,13 +157,25 @@ def _frozen_tensor(q: QTensor) -> QTensor:
     return QTensor(frozen(q.values), q.scale, q.zero_point, q.axis)
 
 
+def _check_layout(shape: Shape, layout: str) -> None:
+    if len(shape) != layout.count(",") + 1 or 0 in shape:
+        raise ValueError(f"weight must have shape ({layout}), none of them 0, got {shape}")
+
+
+def check_any_weight(weight: Any, layout: str) -> QTensor | Array:
+    """Like `check_weight`, but floats are taken too, as float32."""
+    if isinstance(weight, QTensor) or np.asarray(weight).dtype.kind != "f":
+        return check_weight(weight, layout)
+    _check_layout(np.shape(weight), layout)
+    return frozen(as_float32(weight, "weight"))
+
+
 def check_weight(weight: QTensor, layout: str) -> QTensor:
     """Return an immutable copy of a weight whose axes `layout` names."""
     if not isinstance(weight, QTensor):
         raise TypeError(f"weight must be a QTensor (see qnn.quantize), got {type(weight).__name__}")
     check_dtype(weight.dtype, "the dtype of weight")
-    if weight.ndim != layout.count(",") + 1 or not weight.values.size:
-        raise ValueError(f"weight must have shape ({layout}), none of them 0, got {weight.shape}")
+    _check_layout(weight.shape, layout)
     if weight.axis not in (None, 0):
         raise ValueError(f"weight must be quantized per tensor or on axis 0, got {weight.axis}")
     if np.asarray(weight.zero_point).dtype.kind == "f":

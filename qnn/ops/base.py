@@ -95,8 +95,9 @@ class Operator(native.OperatorCall):
     def emit(self, schedule: Schedule, *inputs: View) -> View:
         """Append the steps for these inputs, and return the result."""
         node, output = self.node(*inputs), self.quantization(*inputs)
+        bounds = activation_bounds(self.activation)
         try:
-            return emit_node(schedule, node, inputs, output, self._packed)
+            return emit_node(schedule, node, inputs, output, self._packed, bounds)
         except ValueError as error:
             shapes = " and ".join(str(x.shape) for x in inputs)
             name = "x" if len(inputs) == 1 else "the inputs"

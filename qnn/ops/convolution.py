@@ -7,29 +7,50 @@ from numpy.typing import DTypeLike
 
 from qnn.arrays import Array, int64
 from qnn.kernels.convolution.filter import Filter
+from qnn.kernels.convolution.float_transposed import pack_transposed
+from qnn.kernels.convolution.floating import FloatFilter
 from qnn.kernels.convolution.geometry import Geometry
 from qnn.kernels.convolution.requantization import requantization
 from qnn.kernels.convolution.transposed import TransposedFilter
+from qnn.operations.convolution import swap_channels
 from qnn.ops import arguments
 from qnn.ops.arguments import Activation, Padding, Shaped, Sizes
 from qnn.ops.base import Operator
 from qnn.ops.node import HeldNode, NodeWriter
-from qnn.tensor import QTensor
+from qnn.tensor import QTensor, as_float32
 
 
 class Weighted(Operator):
-    """A layer that multiplies by a weight and adds a bias."""
+    """A layer that multiplies by a weight and adds a bias. With a float weight, in floats."""
 
-    def __init__(self, weight: QTensor, bias: Any, activation: Activation, *output: Any) -> None:
+    def __init__(
+        self, weight: QTensor | Array, bias: Any, activation: Activation, *output: Any
+    ) -> None:
         self.weight, self.bias = weight, arguments.check_bias(bias, weight.shape[0])
-        self._set_output(*output)
+        if not self.takes_floats:
+            self._set_output(*output)
+        elif any(each is not None for each in output):
+            raise TypeError("weight must be a QTensor (see qnn.quantize) for a quantized output")
+        elif isinstance(self.bias, QTensor):
+            raise TypeError("bias must be real numbers if the weight is, got a QTensor")
         self._set_activation(activation)
         super().__init__()
+
+    @property
+    def takes_floats(self) -> bool:  # type: ignore[override]
+        return isinstance(self.weight, np.ndarray)
+
+    def _filter(self, geometry: Geometry) -> Filter | FloatFilter:
+        if isinstance(self.weight, QTensor):
+            return Filter(self.weight, geometry)
+        return FloatFilter(self.weight, geometry)
 
     def _addend(self, x: Any, outputs: slice = slice(None)) -> tuple[QTensor | Array, ...]:
         """Return the bias as the integers that the layer adds, which float32 would not hold."""
         if self.bias is None:
             return ()
+        if isinstance(self.weight, np.ndarray):
+            return (as_float32(self.bias, "bias"),)  # type: ignore[arg-type]
         steps = requantization(x.scale, self.weight, self.bias, 1, None).bias[outputs]
         with np.errstate(all="ignore"):
             unit = np.float32(x.scale) * np.full(
@@ -48,19 +69,19 @@ class Linear(Weighted):
 
     def __init__(
         self,
-        weight: QTensor,
+        weight: QTensor | Array,
         bias: Any = None,
         *,
-        output_scale: float,
-        output_zero_point: int,
+        output_scale: float | None = None,
+        output_zero_point: int | None = None,
         output_dtype: DTypeLike | None = None,
         activation: Activation = None,
     ) -> None:
-        weight = arguments.check_weight(weight, "out, in")
+        weight = arguments.check_any_weight(weight, "out, in")
         super().__init__(weight, bias, activation, output_scale, output_zero_point, output_dtype)
 
-    def _pack(self) -> Filter:
-        return Filter(self.weight, Geometry((), (), ()))
+    def _pack(self) -> Any:
+        return self._filter(Geometry((), (), ()))
 
     def node(self, *inputs: Shaped) -> HeldNode:
         arguments.check_channels(inputs[0], self.weight.shape[1], self)
@@ -74,11 +95,11 @@ class Conv(Weighted):
 
     def __init__(
         self,
-        weight: QTensor,
+        weight: QTensor | Array,
         bias: Any = None,
         *,
-        output_scale: float,
-        output_zero_point: int,
+        output_scale: float | None = None,
+        output_zero_point: int | None = None,
         output_dtype: DTypeLike | None = None,
         stride: Sizes = 1,
         padding: Padding = 0,
@@ -87,7 +108,7 @@ class Conv(Weighted):
         activation: Activation = None,
     ) -> None:
         kernel = ", ".join(["kd", "kh", "kw"][3 - self.rank :])
-        weight = arguments.check_weight(weight, f"out, {kernel}, in / groups")
+        weight = arguments.check_any_weight(weight, f"out, {kernel}, in / groups")
         self.stride = arguments.per_axis(stride, "stride", self.rank)
         self.dilation = arguments.per_axis(dilation, "dilation", self.rank)
         self.groups = arguments.check_int(groups, "groups")
@@ -99,8 +120,8 @@ class Conv(Weighted):
     def _geometry(self) -> Geometry:
         return Geometry(self.weight.shape[1:-1], self.stride, self.dilation, self.groups)
 
-    def _pack(self) -> Filter | TransposedFilter:
-        return Filter(self.weight, self._geometry())
+    def _pack(self) -> Any:
+        return self._filter(self._geometry())
 
     def node(self, *inputs: Shaped) -> HeldNode:
         arguments.check_rank(inputs[0], self.rank, self)
@@ -115,23 +136,36 @@ class ConvTranspose(Conv):
     """Transposed convolution; the weight is (out, *kernel, in / groups) here too."""
 
     def __init__(
-        self, weight: QTensor, bias: Any = None, *, output_padding: Sizes = 0, **options: Any
+        self,
+        weight: QTensor | Array,
+        bias: Any = None,
+        *,
+        output_padding: Sizes = 0,
+        **options: Any,
     ) -> None:
         self.output_padding = arguments.per_axis(output_padding, "output_padding", self.rank, 0)
         super().__init__(weight, bias, **options)
 
-    def _pack(self) -> TransposedFilter:
+    def _pack(self) -> Any:
+        if isinstance(self.weight, np.ndarray):
+            return pack_transposed(self.weight, self._geometry())
         return TransposedFilter(self.weight, self._geometry())
 
     def node(self, *inputs: Shaped) -> HeldNode:
-        """The weight stays in the operator's own layout, which only `write` has to leave."""
+        """A quantized weight stays in the operator's layout, which only `write` has to leave."""
         node = super().node(*inputs)
+        if isinstance(weight := node.constants[0], np.ndarray):
+            node = node._replace(
+                constants=(swap_channels(weight, self.groups), *node.constants[1:])
+            )
         return node._replace(
             op="ConvTranspose", attrs=node.attrs | {"output_padding": self.output_padding}
         )
 
     def write(self, writer: NodeWriter) -> str:
         """ONNX's weight is (in, out / groups, *kernel), where groups share the scales of axis 1."""
+        if isinstance(self.weight, np.ndarray):
+            return super().write(writer)
         weight, groups, (x,) = self.weight, self.groups, writer.reals(channels_first=True)
         outputs, *kernel, inputs = weight.shape
         values = np.moveaxis(weight.values.reshape(groups, -1, *kernel, inputs), -1, 1)

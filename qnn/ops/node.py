@@ -40,6 +40,7 @@ def emit_node(
     views: tuple[View, ...],
     output: Quantization | None,
     packed: Any = None,
+    bounds: tuple[float, float] = UNBOUNDED,
 ) -> View:
     """Prepare the node as a model would. `packed` is its first constant, if packed already."""
     named = {
@@ -61,7 +62,7 @@ def emit_node(
         node,
         graph,
         output and output._replace(bounds=UNBOUNDED),
-        output.bounds if output else UNBOUNDED,
+        output.bounds if output else bounds,
     )
     native = prepare(site, inputs)
     operands = [x and (named.get(x.name) or schedule.constant(x.real())) for x in native.inputs]

@@ -8,11 +8,10 @@ import pytest
 
 from qnn.kernels.convolution.floating import FloatFilter
 from qnn.kernels.convolution.geometry import Geometry
-from qnn.kernels.matrix.floating import emit_product
+from qnn.kernels.matrix.floating import Ending, emit_product
 from qnn.kernels.recurrent.recurrent import Recurrent
 from qnn.operations import recurrent
 from qnn.runtime import settings
-from qnn.runtime.view import FLOAT32
 from tests.support.emitted import run_emitted
 
 ROUNDING, TINIEST = 2.0**-24, 2.0**-149
@@ -70,9 +69,8 @@ def exact_convolution(x, weight, bias, geometry, padding):
 
 def convolving(weight, bias, geometry, padding, shape, bounds=(-math.inf, math.inf)):
     def emit(schedule, x):
-        result = schedule.new((x.shape[0], *shape[1:]), FLOAT32)
-        FloatFilter(weight, bias, geometry, bounds).emit(schedule, x, padding, result)
-        return result
+        ending = Ending.of(np.zeros(len(weight)) if bias is None else bias, bounds)
+        return FloatFilter(weight, geometry).emit_new(schedule, x, padding, shape[1:-1], ending)
 
     return emit
 

@@ -13,8 +13,6 @@ from numpy.lib.array_utils import byte_bounds
 import qnn
 from qnn import QTensor, ops
 from qnn.graph.ir import Graph, TensorInfo
-from qnn.kernels.convolution.floating import FloatFilter
-from qnn.kernels.convolution.geometry import Geometry
 from qnn.kernels.copies.gather import emit_gather
 from qnn.kernels.matrix.floating import emit_product
 from qnn.kernels.recurrent.recurrent import Recurrent
@@ -23,6 +21,7 @@ from qnn.kernels.winograd import winograd
 from qnn.runtime import native
 from qnn.runtime.link import Template
 from tests.support.emitted import run_emitted
+from tests.support.float_graphs import float_model
 from tests.support.layers import random_bytes, random_tensor, random_weight, with_real_result
 from tests.support.processes import in_fork
 from tests.support.random_graphs import RandomNetwork
@@ -115,16 +114,12 @@ def emitted(emit, *arguments):
 
 
 def float_conv(n, size, groups=1):
-    def emit(schedule, x):
-        geometry, result = (
-            Geometry((size, size), (1, 1), (1, 1), groups),
-            schedule.new(x.shape, x.dtype),
-        )
-        layer = FloatFilter(floats(n, size, size, n // groups), None, geometry)
-        layer.emit(schedule, x, ((size // 2, size // 2),) * 2, result)
-        return result
+    layer = ops.Conv2d(floats(n, size, size, n // groups), padding="same", groups=groups)
+    layer(floats(1, 2, 1 + n % 11, n))
 
-    emitted(emit, floats(1, 2, 1 + n % 11, n))
+
+def float_node(op, x, *constants, **attrs):
+    return float_model(lambda add, x: add(op, x, *constants, **attrs), x=x.shape)(x)
 
 
 def recur(gates, n):
@@ -179,6 +174,10 @@ CASES = {
     "float winograd": lambda n: float_conv(n, 3),
     "float depthwise": lambda n: float_conv(n, 3, groups=n),
     "float product": lambda n: emitted(emit_product, floats(1 + n % 9, 3), floats(3, n), ()),
+    "float pool": lambda n: float_node("MaxPool", floats(1, n, 3, 7), kernel_shape=(2, 3)),
+    "float bilinear": lambda n: float_node(
+        "Resize", floats(1, n, 2, 3), "", np.float32([1, 1, 2, 2]), mode="linear"
+    ),
     "lstm": lambda n: recur(4, n),
     "gru": lambda n: recur(3, n),
     "depthwise": lambda n: conv(n, 3, 3, 1, groups=n, padding=n % 2, stride=1 + n % 3 // 2)(

@@ -7,7 +7,7 @@ import numpy as np
 from qnn.arrays import Array, Pairs, round_up
 from qnn.kernels.convolution.geometry import Geometry
 from qnn.kernels.depthwise.depthwise import in_three_dimensions, with_repeated_channels
-from qnn.kernels.matrix.floating import Bounds, multiply_adds_per_cycle
+from qnn.kernels.matrix.floating import Ending, multiply_adds_per_cycle
 from qnn.kernels.matrix.packing import pad_axis
 from qnn.runtime import native
 from qnn.runtime.memory import aligned_memory
@@ -27,7 +27,7 @@ class FloatDepthwise:
         self.weights[...] = vectors.swapaxes(1, 2)
 
     def emit(
-        self, schedule: Schedule, x: View, padding: Pairs, result: View, bias: Array, bounds: Bounds
+        self, schedule: Schedule, x: View, padding: Pairs, result: View, ending: Ending
     ) -> None:
         geometry, channels = self.geometry, self.channels
         x = with_repeated_channels(schedule, x, channels)
@@ -40,7 +40,7 @@ class FloatDepthwise:
         fields = (x.shape[1:], *geometry[:3], [before for before, _ in padding], x.strides[1:])
         axes = [tuple(field[axis] for field in fields) for axis in order]
         axes = [(1, 1, 1, 1, 0, 0)] * (3 - len(axes)) + axes
-        step = native.FloatDepthwiseStep(self.isa, self.weights, bias, bounds, channels, axes)
+        step = native.FloatDepthwiseStep(self.isa, self.weights, *ending, channels, axes)
         shape = in_three_dimensions(tuple(pixels[axis] for axis in order))
         strides = in_three_dimensions(tuple(result.strides[1 + axis] for axis in order), 0)
         step.loop_over(

@@ -8,14 +8,28 @@ import numpy as np
 from qnn.arrays import Array, Pairs, Shape, ceil_div, round_up
 from qnn.kernels.convolution.geometry import Geometry
 from qnn.kernels.matrix import direct
+from qnn.kernels.output import UNBOUNDED
 from qnn.runtime import native
 from qnn.runtime.memory import aligned_memory
 from qnn.runtime.schedule import BYTES_PER_CYCLE, Schedule
 from qnn.runtime.sizes import most
 from qnn.runtime.view import FLOAT32, View, loop_nest
 
-Bounds = tuple[float, float]
-UNBOUNDED = (-math.inf, math.inf)
+WIDEST_VECTOR = 16
+
+
+class Ending(NamedTuple):
+    """What a float layer adds to its products, and the bounds to which it clamps them."""
+
+    bias: Array
+    bounds: tuple[float, float]
+
+    @classmethod
+    def of(cls, bias: Array, bounds: tuple[float, float] = UNBOUNDED) -> "Ending":
+        """Tiles load the bias in whole vectors, so the last channel needs followers."""
+        padded = aligned_memory(4 * (len(bias) + WIDEST_VECTOR)).view(np.float32)
+        padded[: len(bias)], padded[len(bias) :] = bias, 0
+        return cls(padded, bounds)
 
 
 class FloatPanels(NamedTuple):
@@ -69,7 +83,7 @@ class FloatDirect:
             pack_strips(isa, own, packed[group])
 
     def emit(
-        self, schedule: Schedule, x: View, padding: Pairs, result: View, bias: Array, bounds: Bounds
+        self, schedule: Schedule, x: View, padding: Pairs, result: View, ending: Ending
     ) -> None:
         geometry, matrix, tile = self.geometry, self.matrix, self.isa.float_tile
         skipped = direct.skipped_taps(geometry, x, padding, result)
@@ -88,7 +102,7 @@ class FloatDirect:
         step = native.FloatConvolutionStep(
             self.isa, matrix, None, shape, strides, (rows, direct.ROW_UNIT), costs
         )
-        step.set_layer(bias, bounds, runs, taps // len(runs) * self.inputs, rows)
+        step.set_layer(*ending, runs, taps // len(runs) * self.inputs, rows)
         if skipped is not None:
             step.skip_zeros(*skipped)
         schedule.emit(

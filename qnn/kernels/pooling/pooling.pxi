@@ -41,6 +41,16 @@ cdef class PoolStep(LoopStep):
         self.set(&self.joined_stride, stride)
         self.need_scratch((end - begin) * stride * (stride != channels))
 
+    cdef void pool(self, uint8_t* output, const uint8_t* input, const qnn_window* window,
+                   ptrdiff_t divisor) noexcept nogil:
+        cdef qnn_average average
+        if self.averages:
+            average.bias = -self.input_zero_point * window.rows * window.columns
+            average.multiplier, average.range = self.ratio / <float>divisor, self.range
+            self.kernels.average_window(output, input, window, &average)
+        else:
+            self.kernels.max_window(output, input, window)
+
     cdef void run_stretch(self, const Context* context, const Position* at,
                           ptrdiff_t count) noexcept nogil:
         cdef const Extent* row = &self.rows[at.index[1]]
@@ -49,9 +59,8 @@ cdef class PoolStep(LoopStep):
         cdef const uint8_t* input = self.operand_at(context, at, 1) + row.offset
         cdef uint8_t* target
         cdef qnn_window window = self.window
-        cdef qnn_average average
         cdef ptrdiff_t index = at.index[2], end = index + count, channels = window.channels, pixels
-        window.rows, average.range = row.count, self.range
+        window.rows = row.count
         while index < end:
             column, pixels = &self.columns[index], 1
             if self.joined.begin <= index < self.joined.end:
@@ -59,15 +68,25 @@ cdef class PoolStep(LoopStep):
             window.columns = column.count
             window.channels = (pixels - 1) * self.joined_stride + channels
             target = output if window.channels == pixels * channels else context.scratch
-            if self.averages:
-                average.bias = -self.input_zero_point * window.rows * window.columns
-                average.multiplier = self.ratio / <float>(row.divisor * column.divisor)
-                self.kernels.average_window(target, input + column.offset, &window, &average)
-            else:
-                self.kernels.max_window(target, input + column.offset, &window)
+            self.pool(target, input + column.offset, &window, row.divisor * column.divisor)
             if target != output:
                 self.kernels.copy_runs(
                     output, channels, target, self.joined_stride, pixels, channels)
             index += pixels
             output += pixels * channels
         self.finish(context, at.offsets[0], count * channels)
+
+
+cdef class FloatPoolStep(PoolStep):
+    """Its channels are counted in bytes."""
+
+    def __init__(self, isa, rows, columns, channels, row_stride, column_stride, averages):
+        super().__init__(isa, rows, columns, channels, row_stride, column_stride)
+        self.types, self.averages = "ff", averages
+
+    cdef void pool(self, uint8_t* output, const uint8_t* input, const qnn_window* window,
+                   ptrdiff_t divisor) noexcept nogil:
+        if self.averages:
+            self.kernels.floats.average_window(output, input, window, divisor)
+        else:
+            self.kernels.floats.max_window(output, input, window)

@@ -1,6 +1,8 @@
-"""Max and average pooling of bytes, over windows that tables clip to the input."""
+"""Max and average pooling, over windows that tables clip to the input."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ from qnn.kernels.output import Quantization, as_multiplier
 from qnn.runtime import native, settings
 from qnn.runtime.schedule import Schedule
 from qnn.runtime.sizes import derive, derive_sizes, least
-from qnn.runtime.view import View, dense_strides
+from qnn.runtime.view import FLOAT32, View, dense_strides
 from qnn.shapes.geometry import Window
 
 NARROW_WINDOW = 1 << 23  # pixels whose sum fits int32
@@ -75,36 +77,60 @@ def _joinable_columns(table: Array, channels: int) -> tuple[int, int, int]:
     return odd[odd < middle].max(initial=-1) + 1, odd[odd > middle].min(initial=len(table)), stride
 
 
+def _walk_windows(
+    schedule: Schedule, step_of: Callable[..., native.PoolStep], x: View, axes: list[PooledAxis]
+) -> tuple[native.PoolStep, View, int]:
+    """Return a step that walks the windows, the input that it reads, and their number."""
+    itemsize = x.dtype.itemsize
+    if x.strides[-1] != itemsize and x.shape[-1] > 1:
+        x = schedule.copy(x)
+    rows, columns = (adaptive_axis(1, 1), *axes)[-2:]
+    (row_stride, column_stride), pixel = (0, *x.strides[1:-1])[-2:], x.shape[-1] * itemsize
+    tables = (
+        derive(_in_bytes, rows.extents, row_stride),
+        derive(_in_bytes, columns.extents, column_stride),
+    )
+    step = step_of(*tables, pixel, row_stride * rows.dilation, column_stride * columns.dilation)
+    if columns.outputs > 1 and column_stride == pixel > 0:
+        begin, end, stride = derive_sizes(_joinable_columns, tables[1], pixel)
+        step.join(begin, end, stride, pixel)
+    grid = (x.shape[0], rows.outputs, columns.outputs)
+    step.loop_over(grid, [dense_strides(grid, pixel), (x.strides[0], 0, 0)])
+    return step, x, math.prod(grid)
+
+
 def emit_pool(
     schedule: Schedule, x: View, axes: list[PooledAxis], output: Quantization | None
 ) -> View:
     """Pool (n, length, c) or (n, h, w, c): into averages, or without an `output` into maxima."""
     shape = (x.shape[0], *(axis.outputs for axis in axes), x.shape[-1])
-    x, channels = schedule.unsigned(x), x.shape[-1]
-    if x.strides[-1] != 1 and channels > 1:
-        x = schedule.copy(x)
-    result = output.new(schedule, shape) if output else schedule.new_like(x, shape)
-    rows, columns = (adaptive_axis(1, 1), *axes)[-2:]
-    row_stride, column_stride = (0, *x.strides[1:-1])[-2:]
-    tables = (
-        derive(_in_bytes, rows.extents, row_stride),
-        derive(_in_bytes, columns.extents, column_stride),
-    )
-    area = rows.longest * columns.longest
+    area = math.prod(axis.longest for axis in axes)
     isa = schedule.isa if area < NARROW_WINDOW else settings.PORTABLE
-    steps = row_stride * rows.dilation, column_stride * columns.dilation
-    step = native.PoolStep(isa, *tables, channels, *steps)
+    step_of = functools.partial(native.PoolStep, isa)
+    step, x, windows = _walk_windows(schedule, step_of, schedule.unsigned(x), axes)
+    result = output.new(schedule, shape) if output else schedule.new_like(x, shape)
     if output:
         assert x.scale
-        step.average(
-            x.unsigned_zero_point, float(as_multiplier(x.scale / output.scale)), output.range
-        )
-    if columns.outputs > 1 and column_stride == channels > 0:
-        begin, end, stride = derive_sizes(_joinable_columns, tables[1], channels)
-        step.join(begin, end, stride, channels)
-    grid = (shape[0], rows.outputs, columns.outputs)
-    step.loop_over(grid, [dense_strides(grid, channels), (x.strides[0], 0, 0)])
-    cycles = math.prod(grid) * (15 + area * channels / (8 if output else 16))
+        ratio = float(as_multiplier(x.scale / output.scale))
+        step.average(x.unsigned_zero_point, ratio, output.range)
+    cycles = windows * (15 + area * x.shape[-1] / (8 if output else 16))
     kernel = "average_pool" if output else "max_pool"
+    schedule.emit(step, kernel, result, x, cycles=cycles, takes_followers=True)
+    return result
+
+
+def emit_float_pool(schedule: Schedule, x: View, axes: list[PooledAxis], averages: bool) -> View:
+    """Pool channels-last floats. Beyond two axes, the inner ones go first."""
+    shape = (x.shape[0], *(axis.outputs for axis in axes), x.shape[-1])
+    if len(axes) > 2:
+        planes = schedule.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
+        planes = emit_float_pool(schedule, planes, axes[1:], averages)
+        lines = schedule.reshape(planes, (*x.shape[:2], math.prod(shape[2:])))
+        return schedule.reshape(emit_float_pool(schedule, lines, axes[:1], averages), shape)
+    step_of = functools.partial(native.FloatPoolStep, schedule.isa, averages=averages)
+    step, x, windows = _walk_windows(schedule, step_of, x, axes)
+    result = schedule.new(shape, FLOAT32)
+    cycles = windows * (15 + math.prod(axis.longest for axis in axes) * x.shape[-1] / 8)
+    kernel = "average_pool_f32" if averages else "max_pool_f32"
     schedule.emit(step, kernel, result, x, cycles=cycles, takes_followers=True)
     return result

@@ -7,7 +7,7 @@ import numpy as np
 from qnn.arrays import Array
 from qnn.kernels.convolution.floating import FloatFilter
 from qnn.kernels.convolution.geometry import Geometry
-from qnn.kernels.matrix.floating import multiply_adds_per_cycle, pack_strips, strip_bytes
+from qnn.kernels.matrix.floating import Ending, multiply_adds_per_cycle, pack_strips, strip_bytes
 from qnn.kernels.matrix.packing import pad_axis
 from qnn.runtime import native, settings
 from qnn.runtime.memory import aligned_memory
@@ -40,7 +40,8 @@ class Recurrent:
             start[:, -self.units :] = bias[:, columns - self.units : columns]
             self.candidate_bias = pad_axis(bias[:, -self.units :], 1, self.isa.float_tile.lanes)
         rows = weight.reshape(-1, weight.shape[-1])
-        self.projection = FloatFilter(rows, start.ravel(), Geometry((), (), ()))
+        self.projection = FloatFilter(rows, Geometry((), (), ()))
+        self.ending = Ending.of(start.ravel())
 
         joined = columns if self.gates == LSTM_GATES else 2 * self.units
         self.gate_bytes = strip_bytes(self.isa, joined, self.units)
@@ -78,7 +79,7 @@ class Recurrent:
         if lengths is not None and lengths.shape != (sequences,):
             raise ValueError(f"sequence_lens has shape {lengths.shape} for {sequences} sequences")
         projected = schedule.reshape(
-            self.projection.emit_linear(schedule, x),
+            self.projection.emit_linear(schedule, x, self.ending),
             (steps, sequences, self.directions, self.gates * self.units),
         ).transpose((0, 2, 1, 3))
         # Most models go on to join the directions of each sequence, which is then no copy.

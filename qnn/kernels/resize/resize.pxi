@@ -27,7 +27,10 @@ cdef class NearestStep(ResizeStep):
             input = image + rows[y].first
             if y and rows[y].first == rows[y - 1].first:
                 memcpy(output, output - length, length)
-            elif channels <= 4:  # too few to be worth a call
+            elif channels == 4:  # a constant size saves a call
+                for x in range(self.width):
+                    memcpy(output + 4 * x, input + columns[x].first, 4)
+            elif channels < 4:  # too few to be worth a call
                 for c in range(channels):
                     for x in range(self.width):
                         output[x * channels + c] = input[columns[x].first + c]
@@ -47,12 +50,20 @@ cdef class BilinearStep(ResizeStep):
         self.types = "BB"
         self.need_scratch(((2 * row_length + QNN_SPARE_BYTES) // CACHE_LINE + 1) * 2 * CACHE_LINE)
 
+    cdef void blend_pixels(self, uint8_t* row, const uint8_t* input) noexcept nogil:
+        self.kernels.blend_pixels(<int16_t*>row, input, self.columns, self.width, self.channels)
+
+    cdef void blend_rows(self, uint8_t* output, const uint8_t* first, const uint8_t* second,
+                         int weight) noexcept nogil:
+        self.kernels.blend_rows(output, <int16_t*>first, <int16_t*>second, weight,
+                                self.width * self.channels, &self.rounding)
+
     cdef void run_stretch(self, const Context* context, const Position* at,
                           ptrdiff_t count) noexcept nogil:
         cdef const uint8_t* image = self.operand_at(context, at, 1)
         cdef const qnn_blend* row
-        cdef int16_t* first = <int16_t*>context.scratch
-        cdef int16_t* second = <int16_t*>(context.scratch + self.scratch_bytes // 2)
+        cdef uint8_t* first = context.scratch
+        cdef uint8_t* second = context.scratch + self.scratch_bytes // 2
         cdef const uint8_t* in_first = NULL
         cdef const uint8_t* in_second = NULL
         cdef ptrdiff_t length = self.width * self.channels, y
@@ -62,12 +73,26 @@ cdef class BilinearStep(ResizeStep):
                 first, second, in_first, in_second = second, first, in_second, in_first
             if in_first != image + row.first:
                 in_first = image + row.first
-                self.kernels.blend_pixels(first, in_first, self.columns, self.width, self.channels)
+                self.blend_pixels(first, in_first)
             if row.weight and in_second != image + row.second:
                 in_second = image + row.second
-                self.kernels.blend_pixels(
-                    second, in_second, self.columns, self.width, self.channels)
-            self.kernels.blend_rows(
-                self.operand_at(context, at, 0) + y * length, first,
-                second if row.weight else first, row.weight, length, &self.rounding)
+                self.blend_pixels(second, in_second)
+            self.blend_rows(self.operand_at(context, at, 0) + y * length, first,
+                            second if row.weight else first, row.weight)
             self.finish(context, at.offsets[0] + y * length, length)
+
+
+cdef class FloatBilinearStep(BilinearStep):
+    """Its channels are counted in bytes."""
+
+    def __init__(self, isa, rows, columns, width, channels):
+        super().__init__(isa, rows, columns, width, channels)
+        self.types = "ff"
+        self.need_scratch((width * channels // CACHE_LINE + 1) * 2 * CACHE_LINE)
+
+    cdef void blend_pixels(self, uint8_t* row, const uint8_t* input) noexcept nogil:
+        self.kernels.floats.blend_pixels(row, input, self.columns, self.width, self.channels)
+
+    cdef void blend_rows(self, uint8_t* output, const uint8_t* first, const uint8_t* second,
+                         int weight) noexcept nogil:
+        self.kernels.floats.blend_rows(output, first, second, weight, self.width * self.channels)

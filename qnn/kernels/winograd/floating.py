@@ -10,7 +10,7 @@ import numpy as np
 
 from qnn.arrays import Array, Pairs, round_up
 from qnn.kernels.convolution.geometry import Geometry
-from qnn.kernels.matrix.floating import Bounds, lay_out_panels, multiply_adds_per_cycle, pack_strips
+from qnn.kernels.matrix.floating import Ending, lay_out_panels, multiply_adds_per_cycle, pack_strips
 from qnn.kernels.winograd.winograd import GEOMETRY, POINTS, tile_grid
 from qnn.runtime import native
 from qnn.runtime.schedule import BYTES_PER_CYCLE, Schedule
@@ -65,7 +65,7 @@ class FloatWinograd:
         return round_up(max(tiles, FEWEST_TILES), TILE_UNIT)
 
     def emit(
-        self, schedule: Schedule, x: View, padding: Pairs, result: View, bias: Array, bounds: Bounds
+        self, schedule: Schedule, x: View, padding: Pairs, result: View, ending: Ending
     ) -> None:
         tile, (outputs, *_, inputs) = self.isa.float_tile, self.weight.shape
         read, written = round_up(inputs, tile.lanes), round_up(outputs, tile.lanes)
@@ -87,7 +87,7 @@ class FloatWinograd:
         )
         corner, border = tuple(before for before, _ in padding), np.zeros(4 * read, np.uint8)
         step.set_image((*x.shape[1:3], inputs), x.strides[1:3], corner, result.shape[1:3], border)
-        step.set_layer(self.weight, bias, bounds)
+        step.set_layer(self.weight, *ending)
         step.set_blocks(block, 4 * read, 4 * min(written, native.FLOAT_PANEL))
         schedule.emit(
             step,

@@ -88,9 +88,10 @@ typedef struct {
   void (*run)(const qnn_gemm_args *);
   int rows, columns;  // of the register tile; no panel is wider
   int lanes, depth;
-  int centre;  // 0, or 128 where the tile multiplies signed inputs, `byte - 128`
+  int centre;  // 0, or 128 where the tile is given signed inputs, `byte - 128`
   // The tile adds the products of neighbouring groups in int16, so no weight may be -128 where
-  // the one `depth` before it is. Patches are multiplied one at a time.
+  // the one `depth` before it is. Each two such groups of a run are stored as one, twice as
+  // deep. Patches are multiplied one at a time.
   bool joins_groups;
   int multiply_adds_per_cycle;  // the peak, for choosing between algorithms
   // Optional: whether half of this CPU's vector pipes only add.
@@ -134,7 +135,7 @@ typedef struct {
 typedef struct {
   void (*run)(const qnn_depthwise_args *);
   int width, lanes, depth;
-  int centre;  // as for the matrix tile
+  int centre;  // 0, or 128 where the tile multiplies `byte - 128`
 } qnn_depthwise_kernel;
 
 // Winograd F(4x4, 3x3); transforms.h has the arithmetic. The input transform reads 36 pixels and

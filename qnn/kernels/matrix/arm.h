@@ -1,6 +1,6 @@
 // The loops of a matrix tile with 16 accumulators, which leaves 16 registers for its operands.
 //
-// The including file sets ELEMENT, DEPTH, TILE_ROWS and TILE_VECTORS, and defines the three
+// The including file sets ELEMENT, DEPTH, TILE_ROWS and TILE_VECTORS, and defines the
 // functions declared here. How a vector of columns uses its accumulators is its own affair.
 
 #define GROUP_BYTES (ELEMENT == QNN_WORDS ? 2 * DEPTH : DEPTH)
@@ -13,7 +13,19 @@ QNN_INLINE void multiply_groups(column_sums *acc, const uint8_t *const *input, p
                                 const uint8_t *weights, const int bytes, const int rows,
                                 const int vectors);
 
+#ifdef LONG_STEP
+// The same for a whole tile and a multiple of LONG_STEP bytes, scheduled for in-order cores.
+QNN_INLINE void multiply_long(column_sums *acc, const uint8_t *const *input, ptrdiff_t k,
+                              const uint8_t *weights, ptrdiff_t bytes);
+#endif
+
 QNN_INLINE int32x4_t row_sums(const column_sums acc, const int row);
+
+// Compute an address now, and in a register of its own.
+QNN_INLINE const uint8_t *pinned(const uint8_t *address) {
+  __asm__ volatile("" : "+r"(address));
+  return address;
+}
 
 // Intrinsics take only a literal lane; `lane` is one of the four from `first` on.
 #define BY_LANE(intrinsic, lane, first, ...)               \
@@ -85,7 +97,15 @@ QNN_INLINE void gemm_tile(const qnn_gemm_args *args, ptrdiff_t first, const int 
       continue;
     }
     ptrdiff_t k = *run;
-    for (const ptrdiff_t end = k + (run_bytes & -16); k != end; k += 16, weights += 16 * columns) {
+    const ptrdiff_t end = k + (run_bytes & -16);
+#ifdef LONG_STEP
+    if (rows == TILE_ROWS && vectors == TILE_VECTORS && run_bytes >= LONG_STEP) {
+      const ptrdiff_t bytes = run_bytes & -LONG_STEP;
+      multiply_long(acc, input, k, weights, bytes);
+      k += bytes, weights += bytes * columns;
+    }
+#endif
+    for (; k != end; k += 16, weights += 16 * columns) {
       multiply_groups(acc, input, k, weights, 16, rows, vectors);
     }
     QNN_UNROLL for (int bytes = 8; bytes >= GROUP_BYTES; bytes /= 2) {

@@ -28,6 +28,8 @@ cdef class ConvolutionStep(PanelStep):
         self.set(&self.copy_start, end)
         if self.input_size == 2:
             end += 2 * block_bytes
+        elif self.tile.centre:
+            end += block_bytes
         elif self.tile.split:
             row_bytes = self.arguments.run_count * self.arguments.run_bytes
             end += (QNN_SPLIT_ROW_BYTES + QNN_SPLIT_GROWTH * row_bytes) * (rows + 2)
@@ -86,9 +88,13 @@ cdef class ConvolutionStep(PanelStep):
         cdef const uint8_t* whole = self.operand(context, 1) + block.at.offsets[1]
         cdef uint8_t* copy = context.scratch + self.copy_start
         cdef qnn_gemm_args arguments
+        cdef ptrdiff_t index
         self.list_block(context, block)
         if self.input_size == 2:
             self.kernels.widen(copy, whole, NULL, inputs[block.rows - 1] // 2 + self.reach, NULL)
+        elif self.tile.centre:
+            for index in range(inputs[block.rows - 1] + self.reach):
+                copy[index] = whole[index] ^ 128
         elif self.tile.split:
             arguments = self.arguments
             arguments.input, arguments.rows, arguments.split.memory = whole, block.rows, copy
@@ -100,8 +106,9 @@ cdef class ConvolutionStep(PanelStep):
         cdef const ptrdiff_t* tables = <ptrdiff_t*>context.scratch
         cdef ptrdiff_t kind, output_size = result_bytes(self.requantization.result)
         cdef qnn_gemm_args arguments = self.arguments
-        if self.input_size == 2:
-            arguments.input = context.scratch + self.copy_start + 2 * panel.input_offset
+        if self.input_size == 2 or self.tile.centre:
+            arguments.input = (
+                context.scratch + self.copy_start + self.input_size * panel.input_offset)
         elif self.tile.split:
             arguments.split.memory = context.scratch + self.copy_start
         else:

@@ -184,8 +184,8 @@ class Direct:
 
     def _skipped_taps(self, x: View, padding: Pairs, result: View) -> tuple[Any, ...] | None:
         """Only padding that equals the tile's centre adds nothing to a sum."""
-        inputs = x.shape[-1] // self.geometry.groups
-        if x.unsigned_zero_point != self.centre or inputs % self.matrix.tile.depth:
+        inputs, tile = x.shape[-1] // self.geometry.groups, self.matrix.tile
+        if x.unsigned_zero_point != self.centre or inputs % (tile.depth << tile.joins_groups):
             return None
         return skipped_taps(self.geometry, x, padding, result)
 

@@ -122,6 +122,13 @@ def _as_bytes(rows: Array, tile: "native.GemmTile") -> tuple[Array, _Patches]:
     return rows, _Patches(vector[order], group[order], weights[order])
 
 
+def _join_groups(panel: Array, runs: int, columns: int, depth: int) -> None:
+    """Put each two groups of a column side by side. A run may have one left over."""
+    groups = panel.view(f"u{depth}").reshape(runs, -1, columns)
+    joined = groups[:, : groups.shape[1] // 2 * 2]
+    joined[...] = joined.reshape(runs, -1, 2, columns).swapaxes(2, 3).reshape(joined.shape).copy()
+
+
 def padded_size(shape: Shape, tile: "native.GemmTile") -> int:
     """Return the weights in the panels of a source of this shape, without patches."""
     groups, columns, runs, length = shape
@@ -154,6 +161,8 @@ def pack_matrix(
                 block = own[first : first + round_up(count, tile.lanes)]
                 end, next_vector = start + block.nbytes, vector + len(block) // tile.lanes
                 native.interleave(block, group_bytes, data[start:end])
+                if tile.joins_groups:
+                    _join_groups(data[start:end], source.shape[2], len(block), tile.depth)
                 if patch_count:
                     tail = patches.weights[slice(*patch_starts[[vector, next_vector]] - done)]
                     data[end : end + tail.size] = tail.reshape(-1).view(np.uint8)

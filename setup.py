@@ -17,7 +17,7 @@ PACKAGE = Path("qnn")
 # A fused multiply-add that the compiler chose would change bytes from one CPU to the next.
 FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility=hidden"]
 # Left alone, GCC packs a tile's pointers into the vector registers that its sums need.
-AVX2 = ["-mavx2", "-fno-tree-slp-vectorize"]
+AVX2 = ["-mavx2", "-mfma", "-fno-tree-slp-vectorize"]
 AVX512 = [*AVX2, "-mavx512bw", "-mavx512vl"]
 # GCC's first scheduling pass hoists loads until the sums spill. Clang ignores the flag.
 NEON = ["-fno-schedule-insns", "-Wno-ignored-optimization-argument"]
@@ -40,7 +40,7 @@ TILES: dict[str, dict[str, list[str]]] = {
 # Each of these is compiled once for each width of vector, which a macro names; see isa/floats.h.
 FLOAT_SOURCES = ["float_layers.c", "float_rows.c"]
 FLOAT_WIDTHS: dict[str, dict[str, list[str]]] = {
-    "__x86_64__": {"avx2": [*AVX2, "-mfma"], "avx512": [*AVX512, "-mfma"]},
+    "__x86_64__": {"avx2": AVX2, "avx512": AVX512},
     "__AARCH64EL__": {"neon": NEON},
 }
 # Windows aligns the stack to 16 bytes only, and GCC would spill wider vectors as if it were more.

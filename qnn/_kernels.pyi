@@ -20,6 +20,7 @@ CENTRED_TOGETHER: int
 TO_SUMS: int
 TO_FLOATS: int
 TO_BYTES: int
+TO_RECTIFIED: int
 FLOAT_PANEL: int
 
 class GemmTile(Protocol):
@@ -29,6 +30,7 @@ class GemmTile(Protocol):
     depth: int
     centre: int
     joins_groups: bool
+    rectifies: bool
     has_spare_adders: bool
     multiply_adds_per_cycle: int
 
@@ -37,6 +39,7 @@ class DepthwiseTile(Protocol):
     lanes: int
     depth: int
     centre: int
+    rectifies: bool
 
 class FloatTile(Protocol):
     rows: int

@@ -51,6 +51,27 @@ def test_skipped_padding(monkeypatch, weights, x_shape, weight_shape, stride, di
     assert any(skipped)
 
 
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize("reach", [3000, 2**23 - 10**6, 2**23 + 10**6])
+@pytest.mark.parametrize(
+    ("inputs", "weight_shape"), [(8, (70, 1, 1, 8)), (44, (70, 1, 1, 44)), (70, (70, 3, 3, 1))]
+)
+def test_a_relu_from_zero_rounds_alike_on_both_sides_of_its_shortcut(reach, inputs, weight_shape):
+    rng, groups = np.random.default_rng(0), inputs // weight_shape[-1]
+    x, values = random_tensor(rng, (1, 9, 9, inputs), scale=1), random_weight(rng, *weight_shape)
+    scales = np.float32(rng.uniform(100, 400, 70) / (reach + 30000))
+    scales[:3] = [1e-42, 2.0**-9, 0.5]  # subnormal, and two with ties
+    weight = QTensor(values.values, scales, 0, axis=0)
+    bias = QTensor(
+        np.int32(np.linspace(0, reach, 70) * np.tile([1, 1, 1, 1, -1], 14)), scales, 0, axis=0
+    )
+    output = {"output_scale": 1, "output_zero_point": 0}
+    sums = reference.convolution_sums(x, weight, (1, 1), [(0, 0)] * 2, (1, 1), groups)
+    expected = reference.requantize(sums, x, weight, bias, **output)
+    assert len(np.unique(expected)) > 50
+    assert_same(ops.Conv2d(weight, bias, groups=groups, **output)(x).values, expected)
+
+
 @given(st.integers(0, 2**16), st.integers(28, 50), st.integers(0, 255))
 def test_a_narrowed_bias_gives_the_same_byte_for_every_sum(seed, bits, zero_point):
     rng, reach = np.random.default_rng(seed), 3000

@@ -3,7 +3,7 @@
 import numpy as np
 
 from qnn.arrays import Array
-from qnn.kernels.convolution.requantization import Requantization
+from qnn.kernels.convolution.requantization import UNCLAMPED, Requantization
 from qnn.kernels.output import OutputRange
 from qnn.runtime import native
 
@@ -32,6 +32,18 @@ def _first_above(
 
 def _fits(bias: Array, multiplier: Array, largest_sums: Array) -> Array:
     return np.asarray((largest_sums + np.abs(bias)) * np.maximum(multiplier, 1.0) <= INT32_LIMIT)
+
+
+def rectified(parameters: Requantization, largest_sums: Array) -> Requantization:
+    """Return parameters for the shortcut QNN_TO_RECTIFIED of isa/tiles.h, where it holds."""
+    if parameters.result != native.TO_BYTES or parameters.range != UNCLAMPED:
+        return parameters
+    if (largest_sums + np.abs(parameters.bias)).max() >= 2**23:
+        return parameters
+    if parameters.multiplier.max() >= 2.0**100:
+        return parameters
+    bias = parameters.bias + np.float32(2**23).view(np.int32)
+    return parameters._replace(bias=bias, result=native.TO_RECTIFIED)
 
 
 def within_int32(parameters: Requantization, largest_sums: Array) -> Requantization | None:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from qnn.arrays import Pairs
-from qnn.kernels.convolution.bounds import INT32_LIMIT, within_int32
+from qnn.kernels.convolution.bounds import INT32_LIMIT, rectified, within_int32
 from qnn.kernels.convolution.geometry import Geometry
 from qnn.kernels.convolution.requantization import Requantization
 from qnn.kernels.convolution.weights import Weights
@@ -83,6 +83,8 @@ class Filter:
             self._emit_wide(schedule, x, padding, result, parameters)
             return
         algorithm = self._fastest(schedule, x, result)
+        if algorithm.rectifies:
+            narrow = rectified(narrow, self.largest_sums)
         # A tile multiplies `x - centre`, so the bias makes up for the zero point. Sums wrap on the
         # way, but they end inside int32.
         start = narrow.bias + (algorithm.centre - x.unsigned_zero_point) * self.weights.sums

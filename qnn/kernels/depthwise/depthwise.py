@@ -50,7 +50,7 @@ class Depthwise:
         self.element = native.WORDS
         if byte_tile is not None and weights.min() >= -128 and weights.max() <= 127:
             self.tile, self.element = byte_tile, native.BYTES
-        self.centre = self.tile.centre
+        self.centre, self.rectifies = self.tile.centre, self.tile.rectifies
 
         # Taps are (plane, row, column); the tile walks `height` rows of each by itself.
         self.height, self.stride = kernel[1], stride[1]

@@ -151,17 +151,22 @@ QNN_INLINE void store_strip(uint8_t *output, const vec *acc, ptrdiff_t count, qn
                             const depthwise_block *b, const range_vectors *range,
                             const depthwise_form f) {
   vec scaled[4];
-  EACH_VECTOR(f) scaled[v] = (vec)(V(cvtepi32_ps)(acc[v]) * b->multiplier[v]);
+  range_vectors own = *range;
   if (f.edge && __builtin_expect(result == QNN_TO_FLOATS, 0)) {
+    EACH_VECTOR(f) scaled[v] = (vec)(V(cvtepi32_ps)(acc[v]) * b->multiplier[v]);
     store_strip_floats(output, scaled, count, f.vectors);
     return;
   }
-  EACH_VECTOR(f) scaled[v] = V(cvtps_epi32)((floats)scaled[v]);
+  if ((own.saturation_suffices = result == QNN_TO_RECTIFIED)) {
+    EACH_VECTOR(f) scaled[v] = scale_rectified(acc[v], b->multiplier[v]);
+  } else {
+    EACH_VECTOR(f) scaled[v] = scale(acc[v], b->multiplier[v]);
+  }
   if (f.vectors == 4) {
-    store_first(output, narrow(scaled, *range), count);
+    store_first(output, narrow(scaled, own), count);
   } else {
     scaled[2] = scaled[0], scaled[3] = scaled[1];
-    store_piece(output, even_spans(narrow(scaled, *range)), 0, 2, count);
+    store_piece(output, even_spans(narrow(scaled, own)), 0, 2, count);
   }
 }
 
@@ -194,7 +199,7 @@ QNN_INLINE void depthwise_strips(const qnn_depthwise_args *shared, const int ele
   const qnn_depthwise_args args = *shared;  // a copy, which no store of bytes can alias
   const range_vectors range = broadcast_range(args.requantization.range);
   const ptrdiff_t width = inner.vectors * LANES;
-  const bool has_inner = square && args.requantization.result == QNN_TO_BYTES;
+  const bool has_inner = square && args.requantization.result != QNN_TO_FLOATS;
   for (ptrdiff_t phase = 0; phase < args.period; phase += width) {
     const uint8_t *top = args.input + args.first_row * args.input_pitch + phase;
     depthwise_block b;
@@ -223,9 +228,9 @@ QNN_INLINE void depthwise_strips(const qnn_depthwise_args *shared, const int ele
   case height##stride##square: name##_##height##stride##square(args); break;
 #define EACH_FORM(X, ...)                                                                         \
   X(__VA_ARGS__, 1, 1, 0)                                                                         \
-  X(__VA_ARGS__, 3, 1, 0) X(__VA_ARGS__, 3, 2, 0) X(__VA_ARGS__, 5, 1, 0) X(__VA_ARGS__, 5, 2, 0) \
-      X(__VA_ARGS__, 3, 1, 1) X(__VA_ARGS__, 3, 2, 1) X(__VA_ARGS__, 5, 1, 1)                     \
-          X(__VA_ARGS__, 5, 2, 1)
+  X(__VA_ARGS__, 3, 1, 0)                                                                         \
+  X(__VA_ARGS__, 3, 2, 0) X(__VA_ARGS__, 5, 1, 0) X(__VA_ARGS__, 5, 2, 0) X(__VA_ARGS__, 3, 1, 1) \
+      X(__VA_ARGS__, 3, 2, 1) X(__VA_ARGS__, 5, 1, 1) X(__VA_ARGS__, 5, 2, 1)
 #define DEPTHWISE(name, element)                                             \
   EACH_FORM(DEPTHWISE_FORM, name, element)                                   \
   static void name(const qnn_depthwise_args *args) {                         \

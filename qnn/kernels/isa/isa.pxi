@@ -3,7 +3,8 @@
 from types import SimpleNamespace
 
 BYTES, WORDS, SMALL_BYTES = QNN_BYTES, QNN_WORDS, QNN_SMALL_BYTES
-TO_SUMS, TO_FLOATS, TO_BYTES = QNN_TO_SUMS, QNN_TO_FLOATS, QNN_TO_BYTES
+TO_SUMS, TO_FLOATS = QNN_TO_SUMS, QNN_TO_FLOATS
+TO_BYTES, TO_RECTIFIED = QNN_TO_BYTES, QNN_TO_RECTIFIED
 SPLIT_SLACK, WINOGRAD_CHANNELS = QNN_SPLIT_SLACK, QNN_WINOGRAD_CHANNELS
 
 
@@ -25,7 +26,7 @@ cdef object gemm_geometry(const qnn_gemm_kernel* tile):
     return SimpleNamespace(
         rows=tile.rows, columns=tile.columns, lanes=tile.lanes, depth=tile.depth,
         centre=tile.centre, joins_groups=tile.joins_groups,
-        has_spare_adders=spare_adders,
+        has_spare_adders=spare_adders, rectifies=tile.rectifies,
         multiply_adds_per_cycle=tile.multiply_adds_per_cycle // (1 + narrow),
     )
 
@@ -33,7 +34,8 @@ cdef object gemm_geometry(const qnn_gemm_kernel* tile):
 cdef object depthwise_geometry(const qnn_depthwise_kernel* tile):
     if not tile.run:
         return None
-    return SimpleNamespace(width=tile.width, lanes=tile.lanes, depth=tile.depth, centre=tile.centre)
+    return SimpleNamespace(width=tile.width, lanes=tile.lanes, depth=tile.depth,
+                           centre=tile.centre, rectifies=tile.rectifies)
 
 
 def instruction_sets():

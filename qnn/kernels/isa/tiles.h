@@ -21,9 +21,15 @@ typedef enum {
   QNN_TO_SUMS,    // int32: sum + bias
   QNN_TO_FLOATS,  // float32: float(sum + bias) * multiplier
   QNN_TO_BYTES,   // clamp(rint(that float) + zero_point, low, high)
+  // The same bytes, for a tile that `rectifies`, where zero_point and low are 0, high is 255,
+  // |sum + bias| < 2^23 and the multiplier < 2^100. The bias has the bits of the float 2^23 added.
+  // So a sum needs no conversion: as a float it is 2^23 + its value, or less if it is negative.
+  QNN_TO_RECTIFIED,
 } qnn_result;
 
-QNN_INLINE ptrdiff_t result_bytes(qnn_result result) { return result == QNN_TO_BYTES ? 1 : 4; }
+QNN_INLINE ptrdiff_t result_bytes(qnn_result result) {
+  return result == QNN_TO_BYTES || result == QNN_TO_RECTIFIED ? 1 : 4;
+}
 
 // The arrays have an element for each column, in whole vectors. A result reads only what it names.
 typedef struct {
@@ -93,6 +99,7 @@ typedef struct {
   // the one `depth` before it is. Each two such groups of a run are stored as one, twice as
   // deep. Patches are multiplied one at a time.
   bool joins_groups;
+  bool rectifies;
   int multiply_adds_per_cycle;  // the peak, for choosing between algorithms
   // Optional: whether half of this CPU's vector pipes only add.
   bool (*has_spare_adders)(void);
@@ -136,6 +143,7 @@ typedef struct {
   void (*run)(const qnn_depthwise_args *);
   int width, lanes, depth;
   int centre;  // 0, or 128 where the tile multiplies `byte - 128`
+  bool rectifies;
 } qnn_depthwise_kernel;
 
 // Winograd F(4x4, 3x3); transforms.h has the arithmetic. The input transform reads 36 pixels and

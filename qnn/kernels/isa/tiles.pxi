@@ -9,7 +9,7 @@ cdef extern from "kernels/isa/tiles.h" nogil:
         uint8_t zero_point, low, high
 
     ctypedef enum qnn_result:
-        QNN_TO_SUMS, QNN_TO_FLOATS, QNN_TO_BYTES
+        QNN_TO_SUMS, QNN_TO_FLOATS, QNN_TO_BYTES, QNN_TO_RECTIFIED
 
     ptrdiff_t result_bytes(qnn_result)
 
@@ -45,7 +45,7 @@ cdef extern from "kernels/isa/tiles.h" nogil:
     ctypedef struct qnn_gemm_kernel:
         void (*run)(const qnn_gemm_args*) noexcept nogil
         int rows, columns, lanes, depth, centre, multiply_adds_per_cycle
-        bint joins_groups
+        bint joins_groups, rectifies
         bint (*has_spare_adders)() noexcept nogil
         void (*split)(const qnn_gemm_args*) noexcept nogil
 
@@ -67,6 +67,7 @@ cdef extern from "kernels/isa/tiles.h" nogil:
     ctypedef struct qnn_depthwise_kernel:
         void (*run)(const qnn_depthwise_args*) noexcept nogil
         int width, lanes, depth, centre
+        bint rectifies
 
     ctypedef struct qnn_window:
         ptrdiff_t rows, columns, channels, row_stride, column_stride

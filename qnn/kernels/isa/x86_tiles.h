@@ -51,7 +51,9 @@ QNN_INLINE void store_pixels(uint8_t *output, ptrdiff_t stride, ptrdiff_t pixels
 // Two dot products a cycle with VNNI. Without it one takes two instructions, on two
 // ports of 64 bytes or three of 32.
 #define PORTS (VNNI || VECTOR_BYTES == 64 ? 2 : 3)
-#define GEMM_PANEL .columns = GEMM_VECTORS * LANES, .lanes = LANES, .has_spare_adders = SPARE_ADDERS
+#define GEMM_PANEL                                                                   \
+  .columns = GEMM_VECTORS * LANES, .lanes = LANES, .has_spare_adders = SPARE_ADDERS, \
+  .rectifies = true
 #if VNNI
 #define BYTE_DEPTHWISE depthwise_bytes
 #define SMALL_GEMM NULL
@@ -61,13 +63,15 @@ QNN_INLINE void store_pixels(uint8_t *output, ptrdiff_t stride, ptrdiff_t pixels
 #define SMALL_GEMM gemm_small, .split = split_inputs, .rows = SMALL_ROWS
 #endif
 
-#define TILES                                                                                \
-  .gemm[QNN_BYTES] = {BYTE_GEMM, GEMM_PANEL, .rows = GEMM_ROWS, .depth = 4,                  \
-                      .multiply_adds_per_cycle = PORTS * 4 * LANES},                         \
-  .gemm[QNN_WORDS] = {WORD_GEMM, GEMM_PANEL, .rows = GEMM_ROWS, .depth = 2,                  \
-                      .multiply_adds_per_cycle = PORTS * 2 * LANES / (VNNI ? 1 : 2)},        \
-  .gemm[QNN_SMALL_BYTES] = {SMALL_GEMM, GEMM_PANEL, .depth = QNN_SPAN_BYTES,                 \
-                            .multiply_adds_per_cycle = PORTS * 8 * LANES / 5},               \
-  .depthwise[QNN_BYTES] = {BYTE_DEPTHWISE, .width = 4 * LANES, .lanes = LANES, .depth = 4},  \
-  .depthwise[QNN_WORDS] = {depthwise_words, .width = 2 * LANES, .lanes = LANES, .depth = 2}, \
+#define TILES                                                                               \
+  .gemm[QNN_BYTES] = {BYTE_GEMM, GEMM_PANEL, .rows = GEMM_ROWS, .depth = 4,                 \
+                      .multiply_adds_per_cycle = PORTS * 4 * LANES},                        \
+  .gemm[QNN_WORDS] = {WORD_GEMM, GEMM_PANEL, .rows = GEMM_ROWS, .depth = 2,                 \
+                      .multiply_adds_per_cycle = PORTS * 2 * LANES / (VNNI ? 1 : 2)},       \
+  .gemm[QNN_SMALL_BYTES] = {SMALL_GEMM, GEMM_PANEL, .depth = QNN_SPAN_BYTES,                \
+                            .multiply_adds_per_cycle = PORTS * 8 * LANES / 5},              \
+  .depthwise[QNN_BYTES] = {BYTE_DEPTHWISE, .width = 4 * LANES, .lanes = LANES, .depth = 4,  \
+                           .rectifies = true},                                              \
+  .depthwise[QNN_WORDS] = {depthwise_words, .width = 2 * LANES, .lanes = LANES, .depth = 2, \
+                           .rectifies = true},                                              \
   .winograd_input = winograd_input, .winograd_output = winograd_output

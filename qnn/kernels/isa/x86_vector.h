@@ -265,6 +265,13 @@ QNN_INLINE vec scale(vec acc, floats multiplier) {
   return V(cvtps_epi32)(V(cvtepi32_ps)(acc) * multiplier);
 }
 
+// The same for QNN_TO_RECTIFIED. Adding to the exponent spares the multiplying pipes; it misses for
+// a subnormal multiplier, with which every sum rounds to 0 anyway.
+QNN_INLINE vec scale_rectified(vec acc, floats multiplier) {
+  const floats excess = (floats)V(add_epi32)((vec)multiplier, V(set1_epi32)(23 << 23));
+  return V(cvtps_epi32)(V(fmsub_ps)((floats)acc, multiplier, excess));
+}
+
 QNN_INLINE vec clamp_bytes(vec bytes, vec low, vec high) {
   return V(min_epu8)(V(max_epu8)(bytes, low), high);
 }

@@ -162,6 +162,7 @@ class Direct:
         else:
             self.matrix = pack_fastest(isa, source, weights.low, weights.high)
             self.centre, self.slack = self.matrix.tile.centre, self.matrix.run_length - length
+        self.rectifies = self.matrix.tile.rectifies
         self.last_group_start = (groups - 1) * length
 
     def centred_at(self, centre: int) -> "Direct":

@@ -23,25 +23,16 @@ QNN_INLINE void store_sums(const qnn_gemm_args *args, ptrdiff_t first, vec acc[]
   }
 }
 
-QNN_INLINE void gemm_store(const qnn_gemm_args *args, ptrdiff_t first, vec acc[][GEMM_VECTORS],
-                           range_vectors range, const int rows, const int vectors) {
+QNN_INLINE void store_bytes(const qnn_gemm_args *args, ptrdiff_t first, vec acc[][GEMM_VECTORS],
+                            range_vectors range, const int rows, const int vectors,
+                            const bool rectified) {
   uint8_t *const output = args->output;
   const ptrdiff_t *const offsets = args->output_rows + first, columns = args->columns;
-  const float *const multipliers = args->requantization.multiplier;
-  if (args->requantization.result != QNN_TO_BYTES) {
-    QNN_UNROLL for (int v = 0; v < vectors; v++) {
-      if (args->requantization.result == QNN_TO_SUMS) break;
-      const floats multiplier = V(loadu_ps)(multipliers + v * LANES);
-      QNN_UNROLL for (int r = 0; r < rows; r++)
-        acc[r][v] = (vec)(V(cvtepi32_ps)(acc[r][v]) * multiplier);
-    }
-    store_sums(args, first, acc, rows, vectors);
-    return;
-  }
+  range.saturation_suffices = rectified;
   QNN_UNROLL for (int v = 0; v < vectors; v++) {
-    const floats multiplier = V(loadu_ps)(multipliers + v * LANES);
+    const floats multiplier = V(loadu_ps)(args->requantization.multiplier + v * LANES);
     QNN_UNROLL for (int r = 0; r < rows; r++)
-      acc[r][v] = scale(acc[r][v], multiplier);
+      acc[r][v] = rectified ? scale_rectified(acc[r][v], multiplier) : scale(acc[r][v], multiplier);
   }
   // Narrowing takes four vectors, so narrow panels do several rows at once.
   const int together = 4 / vectors, per_row = 4 / together;
@@ -55,6 +46,22 @@ QNN_INLINE void gemm_store(const qnn_gemm_args *args, ptrdiff_t first, vec acc[]
     QNN_UNROLL for (int i = 0; i < together; i++) {
       if (r + i < rows) store_piece(output + offsets[r + i], bytes, i, together, columns);
     }
+  }
+}
+
+QNN_INLINE void gemm_store(const qnn_gemm_args *args, ptrdiff_t first, vec acc[][GEMM_VECTORS],
+                           range_vectors range, const int rows, const int vectors) {
+  switch (args->requantization.result) {
+    case QNN_TO_RECTIFIED: store_bytes(args, first, acc, range, rows, vectors, true); break;
+    case QNN_TO_BYTES: store_bytes(args, first, acc, range, rows, vectors, false); break;
+    case QNN_TO_SUMS: store_sums(args, first, acc, rows, vectors); break;
+    case QNN_TO_FLOATS:
+      QNN_UNROLL for (int v = 0; v < vectors; v++) {
+        const floats multiplier = V(loadu_ps)(args->requantization.multiplier + v * LANES);
+        QNN_UNROLL for (int r = 0; r < rows; r++)
+          acc[r][v] = (vec)(V(cvtepi32_ps)(acc[r][v]) * multiplier);
+      }
+      store_sums(args, first, acc, rows, vectors);
   }
 }
 

@@ -7,8 +7,7 @@
 // Take rows while they fill a tile, and return how many.
 QNN_INLINE ptrdiff_t shallow_rows(const qnn_gemm_args *shared, const int vectors,
                                   const int groups) {
-  qnn_gemm_args args = *shared;
-  args.requantization.result = QNN_TO_BYTES;  // as it is; the compiler drops the other cases
+  const qnn_gemm_args args = *shared;
   const range_vectors range = broadcast_range(args.requantization.range);
   const int rows = 4 / vectors * 2;
   vec w[SHALLOW_GROUPS][GEMM_VECTORS], bias[GEMM_VECTORS];
@@ -34,7 +33,11 @@ QNN_INLINE ptrdiff_t shallow_rows(const qnn_gemm_args *shared, const int vectors
           acc[r][v] = dot_anywhere(g ? acc[r][v] : bias[v], x, &w[g][v], QNN_BYTES);
       }
     }
-    gemm_store(&args, first, acc, range, rows, vectors);
+    if (args.requantization.result == QNN_TO_RECTIFIED) {
+      store_bytes(&args, first, acc, range, rows, vectors, true);
+    } else {
+      store_bytes(&args, first, acc, range, rows, vectors, false);
+    }
   }
   return first;
 }
@@ -52,7 +55,7 @@ QNN_INLINE void shallow_panel(const qnn_gemm_args *args, const int vectors) {
 GEMM(gemm_shallow, shallow_panel)
 
 static void gemm_any_bytes(const qnn_gemm_args *args) {
-  const bool plain = !args->patch_starts && args->requantization.result == QNN_TO_BYTES;
+  const bool plain = !args->patch_starts && result_bytes(args->requantization.result) == 1;
   const bool shallow = args->run_count * args->run_bytes <= 4 * SHALLOW_GROUPS;
   (plain && shallow && args->rows >= GEMM_MOST_ROWS ? gemm_shallow : gemm_bytes)(args);
 }

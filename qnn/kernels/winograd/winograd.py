@@ -100,7 +100,7 @@ def _pair_products(matrix: PackedMatrix, groups: int) -> Array:
 
 
 class Winograd:
-    centre = CENTRE
+    centre, rectifies = CENTRE, False
 
     def __init__(
         self, isa: native.InstructionSet, matrix: PackedMatrix, paired_groups: int

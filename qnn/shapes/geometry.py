@@ -93,10 +93,10 @@ def reaches(kernel: Shape, dilations: Shape) -> Shape:
 def _per_axis(name: str, values: Ints | None, count: int, least: int) -> Shape:
     if values is None:
         return (least,) * count
-    if len(values) != count or any(n < least or n > MAX_STEP for n in values):
-        raise ValueError(
-            f"{name} is {tuple(values)}; it needs {count} values from {least} to {MAX_STEP}"
-        )
+    if len(values) != count or any(n < least for n in values):
+        raise ValueError(f"{name} is {tuple(values)}; it needs {count} values of {least} or more")
+    if any(n > MAX_STEP for n in values):
+        raise ValueError(f"{name} is {tuple(values)}; the limit is {MAX_STEP}")
     return tuple(values)
 
 

@@ -88,11 +88,11 @@ def test_arithmetic_with_a_gate_for_each_channel(op, dtype):
 @both_dtypes
 @pytest.mark.parametrize("op", ["Add", "Sub", "Mul"])
 @pytest.mark.parametrize("order", [1, -1])
-def test_a_quantized_scalar_becomes_a_table_of_the_operators_bytes(op, order, dtype):
+def test_a_quantized_scalar_gives_the_operators_bytes_in_one_step(op, order, dtype):
     net, scalar = Net(dtype), plain([[[77]]], 0.02, 120 + np.iinfo(dtype).min, dtype)
     y = net.add(op, *[net.input(9, 70), net.real(scalar.values, 0.02)][::order])
     model = net.check(net.quantized(y), steps=1)
-    assert set(net.kernels(model)) - {"flip"} == {"lookup"}
+    assert set(net.kernels(model)) - {"flip"} == {op.lower()}
     x = qnn.QTensor(*net.feeds.values(), 0.05, scalar.zero_point)
     operator = getattr(ops, op)(output_scale=0.07, output_zero_point=scalar.zero_point - 20)
     assert_same(model(x.values), operator(*[x, scalar][::order]).values)
@@ -269,9 +269,7 @@ def test_dynamic_linear_is_the_operator():
     ("op", "arguments", "attrs", "reason"),
     [
         ("Resize", ["", np.float32([1, 1, 2, 2])], {"mode": "cubic"}, "cubic"),
-        ("Resize", ["", np.float32([1, 2, 2, 2])], {}, "3 of 4 axes"),
         ("Resize", ["", np.float32([1, 1, 1, 0.5])], {"mode": "linear", "antialias": 1}, "anti"),
-        ("Pad", [ints(0, 0, 0, 9, 0, 0, 0, 0)], {"mode": "reflect"}, "more than"),
         ("Div", [np.float32([1, 0, 2, 3])], {}, "finite"),
     ],
 )
@@ -280,6 +278,21 @@ def test_what_no_kernel_covers_runs_in_numpy(op, arguments, attrs, reason):
     net.check(
         net.quantized(net.add(op, net.image(3, 4, 4), *arguments, **attrs)), falls_back=reason
     )
+
+
+@pytest.mark.parametrize("mode", ["reflect", "wrap"])
+@pytest.mark.parametrize("pads", [(9, 0, 0, 2), (1, 30, 17, 0), (0, 4, 5, 3)])
+@pytest.mark.parametrize("height", [1, 4])
+def test_a_pad_may_be_wider_than_its_input(mode, pads, height):
+    net = Net()
+    widths = ints(0, 0, *pads[:2], 0, 0, *pads[2:])
+    net.check(net.quantized(net.add("Pad", net.image(3, height, 4), widths, mode=mode)))
+
+
+@pytest.mark.parametrize("scales", [(1, 2, 2, 2), (2, 2, 0.5, 3), (1, 2, 1, 1)])
+def test_any_axes_may_be_resized(scales):
+    net = Net()
+    net.check(net.quantized(net.add("Resize", net.image(3, 4, 4), "", np.float32(scales))))
 
 
 def test_a_float_result_keeps_a_pad_value_that_the_scale_lacks():

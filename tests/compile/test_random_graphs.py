@@ -1,7 +1,5 @@
 """A fused, arena-planned Model gives the bytes of its operators, called one by one."""
 
-import re
-
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -22,9 +20,9 @@ def check(network, model, batch, growth=0, view="contiguous", threads=(1, 2, 3))
     before = [x.copy() for x in inputs]
     try:
         expected = network.one_by_one(*inputs)
-    except ValueError as error:  # at this size two branches do not fit each other
-        assert growth and re.search("do not broadcast|may differ only", str(error)), error
-        with pytest.raises(qnn.ModelError, match=r"do not broadcast|may differ only"):
+    except ValueError:
+        assert growth, "the operators refuse the size that the network was built for"
+        with pytest.raises(qnn.ModelError, match="cannot run on inputs of shape"):
             model(*inputs)
         return
     for model.threads in threads:

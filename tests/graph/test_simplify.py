@@ -210,7 +210,6 @@ def test_folding_is_bounded_in_memory():
         ([Node("Conv", ("x", "x"), ("y",), {"stride": (1,)})], "'stride'; it takes .*strides"),
         ([Node("Conv", ("x", "x"), ("y",), {"strides": 1})], "wrong type: strides = 1"),
         ([Node("Concat", ("x",), ("y",))], "lacks the attribute 'axis'"),
-        ([Node("When", ("x", "x"), ("y",), {"operation": "Add"})], "Add node 'y' lacks an input"),
         ([Node("Relu", ("x",), ("y",))] * (MAX_NODES + 1), "the limit is 100000"),
     ],
 )

@@ -267,7 +267,7 @@ def with_scale(scale):
         (QTensor(np.ones((1, 2, 2, 1), np.int32), 1, 0), TypeError, "dtype of x.*got int32"),
         (filled(1, (2, 2, 1)), ValueError, r"x of Conv2d must have 4 dim.*\(2, 2, 1\)"),
         (filled(1, (1, 1, 2, 2)), ValueError, "x of Conv2d must have 1 channels.*transpose"),
-        (filled(1, (1, 0, 2, 1)), ValueError, "x of shape.*smaller than the kernel"),
+        (filled(1, (1, 0, 2, 1)), ValueError, "x of Conv2d, of shape.*window of 3 does not fit"),
         (QTensor(filled(1).values, [1, 2], 0, 1), ValueError, "x of Conv2d must have one scale"),
         (with_scale(0.0), ValueError, "scale of x of Conv2d must be positive"),
     ],

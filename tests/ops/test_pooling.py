@@ -176,7 +176,7 @@ def test_empty_batch():
         (lambda: ops.MaxPool2d(0), "kernel_size"),
         (lambda: ops.AvgPool2d(2, (1, 2, 3)), "stride"),
         (lambda: ops.MaxPool2d(2, padding="full"), "padding"),
-        (lambda: ops.MaxPool2d(3)(plain(np.zeros((1, 2, 2, 1)))), "kernel spans 3"),
+        (lambda: ops.MaxPool2d(3)(plain(np.zeros((1, 2, 2, 1)))), "window of 3 does not fit"),
         (lambda: ops.MaxPool2d(2)(plain(np.zeros((4, 4, 1)))), "4 dimensions"),
         (lambda: ops.GlobalAvgPool()(plain(np.zeros((1, 0, 3)))), "no pixels"),
     ],

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from qnn import ops
 from qnn.errors import ModelError
-from qnn.formats.loading import from_torch, load
 from qnn.model import Model
+from qnn.model.loading import from_torch, load
 from qnn.runtime.allocator import CachingAllocator
 from qnn.runtime.settings import get_num_threads, isa, set_num_threads, supported_isas
 from qnn.tensor import QTensor, choose_quantization, dequantize, quantize

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from qnn.formats.loading import from_torch, read_graph
+from qnn.formats.reading import read_graph
 from qnn.graph.ir import Graph
 from qnn.model import Model
+from qnn.model.loading import from_torch
 
 Source = str | os.PathLike[str] | Model | Any
 """The last stands for PyTorch's modules and exported programs."""

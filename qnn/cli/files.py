@@ -10,8 +10,8 @@ from pathlib import Path
 from qnn import images
 from qnn.cli.result import tell
 from qnn.formats.atomic import check_writable
-from qnn.formats.loading import load
 from qnn.model import Model
+from qnn.model.loading import load
 
 
 def load_model(options: argparse.Namespace) -> Model:

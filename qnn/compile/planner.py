@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qnn.arrays import Array, Shape
-from qnn.compile import batching
 from qnn.compile.lower import Instruction, Lowering
 from qnn.compile.plan import ABSENT, Walk, typed
 from qnn.compile.stages import Stage, cut_into_stages
 from qnn.errors import ModelError
+from qnn.graph.batching import keeps_samples_apart
 from qnn.graph.branches import are_met
 from qnn.graph.ir import Graph
 from qnn.operations import MOVEMENT, evaluate
 from qnn.runtime import native
 from qnn.runtime.cache import Binder, ProgramCache
-from qnn.runtime.chunks import ChunkedProgram
+from qnn.runtime.chunks import ChunkedProgram, chunk_size
 from qnn.runtime.link import Template
 
 PROGRAM_BYTES = 8 << 20  # for all stages of a model
@@ -124,7 +124,7 @@ class Planner:
         if batch > 1 and not others and len(self.stages) == 1 and self._keeps_samples_apart:
             with contextlib.suppress(ModelError):  # The batch size is written into the model.
                 single = self._bind(stage, tuple(x[:1] for x in arrays), threads)
-                size = batching.chunk_size(batch, single.arena_bytes, self._weight_bytes)
+                size = chunk_size(batch, single.arena_bytes, self._weight_bytes)
                 if size < batch:
                     chunk = (
                         single
@@ -136,7 +136,7 @@ class Planner:
 
     @functools.cached_property
     def _keeps_samples_apart(self) -> bool:
-        return batching.keeps_samples_apart(self.graph)
+        return keeps_samples_apart(self.graph)
 
     @functools.cached_property
     def _weight_bytes(self) -> int:

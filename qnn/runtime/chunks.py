@@ -5,6 +5,16 @@ import numpy as np
 from qnn.arrays import Array
 from qnn.runtime import native
 
+SMALL_ARENA = 512 << 10  # fits L2
+WEIGHTS_PER_ARENA_BYTE = 5  # each chunk reads all the weights, so large ones ask for larger chunks
+
+
+def chunk_size(batch: int, sample_bytes: int, weight_bytes: int) -> int:
+    """Return the largest divisor of the batch whose arena is within the budget."""
+    budget = max(SMALL_ARENA, weight_bytes // WEIGHTS_PER_ARENA_BYTE)
+    most = min(max(budget // max(sample_bytes, 1), 1), batch)
+    return next(size for size in range(most, 0, -1) if batch % size == 0)
+
 
 class ChunkedProgram:
     """Stands in for the Program of a whole batch."""

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import qnn
-from qnn.compile import batching
+from qnn.compile import planner
 from qnn.graph.ir import Graph, TensorInfo
+from qnn.runtime import chunks
 from qnn.runtime.chunks import ChunkedProgram
 
 SCALE, ZERO_POINT = np.float32(0.05), np.uint8(120)
@@ -88,14 +89,14 @@ def run(build):
 def test_chunks_change_no_byte(monkeypatch, build, apart, size):
     whole, chunked = run(build)
     assert not chunked
-    monkeypatch.setattr(batching, "chunk_size", lambda *sizes: size)
+    monkeypatch.setattr(planner, "chunk_size", lambda *sizes: size)
     y, chunked = run(build)
     assert chunked == apart
     np.testing.assert_array_equal(y, whole)
 
 
 def test_a_chunk_divides_the_batch_and_fits_the_budget():
-    image = batching.SMALL_ARENA // 5
-    sizes = [batching.chunk_size(batch, image, 0) for batch in (2, 5, 7, 12, 100)]
+    image = chunks.SMALL_ARENA // 5
+    sizes = [chunks.chunk_size(batch, image, 0) for batch in (2, 5, 7, 12, 100)]
     assert sizes == [2, 5, 1, 4, 5]
-    assert batching.chunk_size(8, 1 << 30, 0) == 1
+    assert chunks.chunk_size(8, 1 << 30, 0) == 1

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 import qnn
-from qnn.formats.loading import read_graph
+from qnn.formats.reading import read_graph
 from qnn.graph.ir import Graph, TensorInfo
 from tests.support.onnx_models import LEVELS, run_onnxruntime
 from tests.support.tflite_files import invoke, litert

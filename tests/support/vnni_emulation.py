@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 import qnn
-from qnn.runtime import native
+from qnn import _kernels
 
 HOSTS = {"avxvnni": "avx2", "avx512vnni": "avx512bw"}
 SITE = re.compile(r"^ *(\w+):\t([\w ]+)\t(\{vex\} )?(vpdp\w+) +(\S+),(%\w+),(%\w+)", re.MULTILINE)
@@ -79,10 +79,10 @@ def _overwrite(address, code):
 @functools.cache
 def emulate(isa):
     """Patch this process's copy of an instruction set's kernels."""
-    command = ["objdump", "--disassemble", "--insn-width=15", native.__file__]
+    command = ["objdump", "--disassemble", "--insn-width=15", _kernels.__file__]
     listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     anchor = re.search(r"^(\w+) <PyInit__kernels\S*>:", listing, re.MULTILINE)[1]
-    loaded = ctypes.cast(ctypes.CDLL(native.__file__).PyInit__kernels, ctypes.c_void_p).value
+    loaded = ctypes.cast(ctypes.CDLL(_kernels.__file__).PyInit__kernels, ctypes.c_void_p).value
     sites, source = [], ""
     for offset, code, vex, *operation in SITE.findall(listing):
         if bool(vex) == (isa == "avxvnni"):

@@ -1,4 +1,4 @@
-"""When a large batch may run a few samples at a time, which keeps each layer's input in cache."""
+"""Whether the samples of a batch are independent, by the axis maps of the operations."""
 
 from collections.abc import Iterator
 
@@ -7,16 +7,6 @@ from qnn.graph.ir import Graph, Node
 from qnn.operations import MISFITS, OPERATIONS, RANDOM
 from qnn.operations.evaluation import keywords
 from qnn.shapes.types import depends_on, quotient, unknown
-
-SMALL_ARENA = 512 << 10  # fits L2
-WEIGHTS_PER_ARENA_BYTE = 5  # each chunk reads all the weights, so large ones ask for larger chunks
-
-
-def chunk_size(batch: int, sample_bytes: int, weight_bytes: int) -> int:
-    """Return the largest divisor of the batch whose arena is within the budget."""
-    budget = max(SMALL_ARENA, weight_bytes // WEIGHTS_PER_ARENA_BYTE)
-    most = min(max(budget // max(sample_bytes, 1), 1), batch)
-    return next(size for size in range(most, 0, -1) if batch % size == 0)
 
 
 def _destinations(

@@ -1,4 +1,4 @@
-"""From a file to a Model: the suffix picks the reader."""
+"""From a file to a Graph: the suffix picks the reader."""
 
 import importlib
 import os
@@ -7,7 +7,6 @@ from typing import Any
 from qnn.errors import ModelError
 from qnn.formats.sniffing import check_contents
 from qnn.graph.ir import Graph
-from qnn.model import Model
 
 # Imported on first use, so that `import qnn` needs no optional package.
 READERS = {
@@ -39,38 +38,3 @@ def read_graph(path: str | os.PathLike[str], **options: Any) -> Graph:
             raise ValueError(f"{name} is for {OPTIONS[name]} files, and {path} is not one")
     graph: Graph = getattr(importlib.import_module(module), function)(path, **options)
     return graph
-
-
-def load(
-    path: str | os.PathLike[str],
-    threads: int | None = None,
-    strict: bool = False,
-    *,
-    carry_state: bool | None = None,
-    signature: str | None = None,
-    init_net: str | os.PathLike[str] | None = None,
-    seed: int | None = None,
-) -> Model:
-    """Load an .onnx, .tflite, .qnn or Caffe2 .pb file. With `strict`, refuse what needs NumPy.
-
-    A streaming TFLite model needs `carry_state`: True makes its variables inputs and outputs, for
-    `Model.stream`, and False starts each call afresh. `signature` picks one of a TFLite file's.
-    `init_net` is the file with a Caffe2 net's weights, if that does not lie beside it.
-    With a `seed`, an ONNX file's random operators draw the same numbers on every call.
-    """
-    graph = read_graph(
-        path, carry_state=carry_state, signature=signature, init_net=init_net, seed=seed
-    )
-    return Model(graph, threads, strict)
-
-
-def from_torch(
-    module: Any, example: Any = None, threads: int | None = None, strict: bool = False
-) -> Model:
-    """Convert a quantized or float PyTorch module, or a program of torch.export.
-
-    example: a tensor, a tuple of them, or a dict of keyword arguments. A program needs none.
-    """
-    from qnn.formats.torch_import import graph_from_torch
-
-    return Model(graph_from_torch(module, example), threads, strict)

@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNELS := $(shell find qnn -name '*.pxi' -o -name '*.[ch]')
 
-.PHONY: demo test test-arm test-windows sanitize fuzz lint format dist clean
+.PHONY: demo test test-arm test-windows test-free-threaded sanitize fuzz lint format dist clean
 
 demo: $(VENV)/has-qnn $(VENV)/has-demo-extra
 	$(BIN)/python examples/resnet.py $(ARGS)
@@ -18,8 +18,15 @@ test-arm: $(VENV)/has-pip
 test-windows: $(VENV)/has-pip
 	PYTHON=$(BIN)/python tests/windows.sh $(ARGS)
 
+# The safe path, and pytest's import mode, put the installed package before the one in this folder.
+test-free-threaded:
+	[ -d build/3.14t ] || micromamba create -qy -p $$PWD/build/3.14t -c conda-forge python-freethreading=3.14 pip
+	build/3.14t/bin/python -m pip install -qq . hypothesis pytest threadpoolctl
+	PYTHONSAFEPATH=1 build/3.14t/bin/python -m pytest --import-mode=append \
+		tests/runtime/test_concurrency.py tests/runtime/test_allocator.py $(ARGS)
+
 sanitize: $(VENV)/has-qnn $(VENV)/has-test-extra
-	$(BIN)/pip install -qq "setuptools>=77" "Cython>=3.1"
+	$(BIN)/pip install -qq "setuptools>=77.0.1" "Cython>=3.3.2"
 	.ci/sanitize $(BIN)/python $(ARGS)
 
 fuzz: $(VENV)/has-qnn $(VENV)/has-test-extra

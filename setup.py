@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shutil
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import numpy as np
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import CompileError, LinkError
+from setuptools.errors import CompileError, LinkError, PlatformError
 
 PACKAGE = Path("qnn")
 # A fused multiply-add that the compiler chose would change bytes from one CPU to the next.
@@ -44,8 +45,9 @@ FLOAT_WIDTHS: dict[str, dict[str, list[str]]] = {
     "__AARCH64EL__": {"neon": NEON},
 }
 # Windows aligns the stack to 16 bytes only, and GCC would spill wider vectors as if it were more.
-# Python's headers look for MS_WIN64, which only Microsoft's compiler gets from them.
-WINDOWS_FLAGS = ["-Wa,-muse-unaligned-vector-move", "-DMS_WIN64"]
+# Python's headers look for MS_WIN64, which only Microsoft's compiler gets from them. Elsewhere
+# Python's own flags bring -fwrapv.
+WINDOWS_FLAGS = ["-Wa,-muse-unaligned-vector-move", "-DMS_WIN64", "-fwrapv"]
 
 if sys.platform == "darwin":
     # A universal Python would compile each file for both architectures.
@@ -57,6 +59,8 @@ class BuildKernels(build_ext):
         super().finalize_options()
         if sys.platform == "win32":  # The kernels are written in GCC's dialect of C.
             self.compiler = "mingw32"
+            if not shutil.which(os.environ.get("CC", "gcc")):
+                raise PlatformError("building qnn on Windows needs MinGW-w64's gcc on the PATH")
 
     def build_extension(self, ext: Extension) -> None:
         macros, common = self.macros(), FLAGS

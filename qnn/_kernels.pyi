@@ -354,6 +354,14 @@ class ResizeStep(LoopStep):
 
 class NearestStep(ResizeStep): ...
 
+class FrameStep(LoopStep):
+    def __init__(
+        self, isa: InstructionSet, tables: Array, fill: int, rows: Any, columns: Any
+    ) -> None: ...
+    def place(
+        self, frame_width: int, strides: Shape, corner: Shape, sizes: Shape, width: int
+    ) -> None: ...
+
 class BilinearStep(ResizeStep):
     def round_into(
         self, input_zero_point: int, ratio: float, limits: Any, row_length: int

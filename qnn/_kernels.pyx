@@ -1,5 +1,5 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True
-# cython: initializedcheck=False, auto_pickle=False
+# cython: initializedcheck=False, auto_pickle=False, freethreading_compatible=True
 """The loops around the register tiles, and the runner that strings them into one call.
 
 Nothing here validates its arguments: the Python layers above have done so.
@@ -47,6 +47,7 @@ include "kernels/depthwise/depthwise.pxi"
 include "kernels/depthwise/floating.pxi"
 include "kernels/pooling/pooling.pxi"
 include "kernels/resize/resize.pxi"
+include "kernels/resize/frames.pxi"
 include "kernels/recurrent/recurrent.pxi"
 include "kernels/reductions/reductions.pxi"
 include "kernels/reductions/lines.pxi"

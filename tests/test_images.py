@@ -49,7 +49,7 @@ def test_palette(tmp_path, name):
         (np.dstack([GREY, np.full_like(GREY, 255)]), "a.png"),
         (GREY * np.uint16(257), "a.png"),
         (GREY * np.uint16(257), "a.tif"),
-        (GREY * np.uint16(257), "a.pgm"),
+        (GREY * np.int32(257), "a.pgm"),
         ((GREY.astype(np.uint16) << 8).astype(">u2"), "a.tif"),
     ],
 )

@@ -52,7 +52,7 @@ library_dirs = $work/python/libs
 plat_name = win_amd64
 END
   rm -rf "$work"/*.whl "$work/build"
-  CC=$cc LDSHARED="$cc -shared" CFLAGS="-DNDEBUG -fwrapv -Wall" \
+  CC=$cc LDSHARED="$cc -shared" CFLAGS="-DNDEBUG -Wall" \
     CPPFLAGS="-I'$work/python/include' -I'$site/numpy/_core/include'" \
     SETUPTOOLS_EXT_SUFFIX=.cp${version/./}-win_amd64.pyd DIST_EXTRA_CONFIG=$work/setup.cfg \
     "$python" -m pip wheel --quiet --no-deps --wheel-dir "$work" .

@@ -9,6 +9,8 @@ from typing import NoReturn
 from qnn.calibration.ranges import METHODS
 from qnn.cli import bench, info, run, write
 from qnn.cli.result import Results
+from qnn.kernels.resize.frames import FITS
+from qnn.model.pixels import FILL
 from qnn.version import __version__
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -42,7 +44,7 @@ def _numbers(name: str) -> Callable[[str], tuple[float, ...]]:
     return numbers
 
 
-def _add_normalization(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+def _add_images(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("images", "The model sees (pixel / divisor - mean) / std.")
     add = group.add_argument
     for name, default in (("mean", 0), ("std", 1)):
@@ -52,14 +54,10 @@ def _add_normalization(parser: argparse.ArgumentParser) -> argparse._ArgumentGro
     swap = "reverse the order of the channels first"
     add("--swap-red-blue", action=argparse.BooleanOptionalAction, help=swap)
     add("--layout", choices=["nchw", "nhwc"], help="the model's, if its shape fits both")
-    return group
-
-
-def _add_images(parser: argparse.ArgumentParser) -> None:
-    add = _add_normalization(parser).add_argument
     add("--size", type=_size, metavar="HxW", help="where the model leaves the size free")
-    stretch = "resize the whole image, not its centre crop"
-    add("--stretch", action="store_const", dest="fit", const="stretch", help=stretch)
+    add("--fit", choices=FITS, help="how an image gets the model's size (run's default: crop)")
+    add("--fill", type=int, metavar="N", help=f"the grey of a letterbox's bars (default: {FILL})")
+    add("--stretch", action="store_const", dest="fit", const="stretch", help="--fit stretch")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -113,7 +111,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     child = command(write.convert)
     child.add_argument("output", type=Path, help=target)
-    _add_normalization(child)
+    _add_images(child)
 
     add = command(bench.bench).add_argument
     add("--shape", type=_shape, action="append", help=shape)

@@ -32,7 +32,7 @@ class Reader:
                 raise ValueError(f"the model has {count} inputs: pass .npz files, not images")
             self.preprocessing = preprocessing(model.inputs[0], options)
             self._read_image = image_reader(model.inputs[0], self.preprocessing)
-        elif files and image_options(options).keys() - {"layout", "fit", "size"}:
+        elif files and image_options(options).keys() - {"layout", "fit", "fill", "size"}:
             raise ValueError("arrays go to the model as they are; the image options need images")
 
     def batches(self, path: Path) -> Iterator[Batch]:

@@ -41,11 +41,10 @@ def image_reader(info: TensorInfo, steps: Preprocessing) -> Callable[[Path], Arr
     """Return a function that makes a batch of one for this input out of an image file."""
     layout = image_layout(info, steps.layout, steps.size)
     size = layout.height, layout.width
-    info = replace(info, shape=(1, *(info.shape or ())[1:]))
-    arguments = asdict(steps)
-    crop = arguments.pop("fit") != "stretch"
-    del arguments["size"]
-    normalize = Model(Graph([info], [info])).with_pixel_input(**arguments)
-    return lambda path: normalize(
-        images.read_image(path, size, channels=layout.channels, crop=crop)[None]
-    )
+    if steps.fit and None not in size:
+        size = None, None  # the model's own pass does it, as after `qnn convert --fit`
+    else:  # On a free side each image keeps its proportions, and there is nothing to fit.
+        steps = replace(steps, fit=None, size=None)
+    info = replace(info, shape=(1, *(info.shape or ())[1:]), preprocessing=None)
+    prepare = Model(Graph([info], [info])).with_pixel_input(**asdict(steps))
+    return lambda path: prepare(images.read_image(path, size, channels=layout.channels)[None])

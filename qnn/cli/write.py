@@ -68,9 +68,7 @@ def convert(options: argparse.Namespace) -> Result:
     if image_options(options):
         if not model.inputs:
             raise ValueError("the image options need a model with an input")
-        arguments = asdict(preprocessing(model.inputs[0], options))
-        del arguments["fit"], arguments["size"]
-        model = model.with_pixel_input(**arguments)
+        model = model.with_pixel_input(**asdict(preprocessing(model.inputs[0], options)))
     return Result(*_save(model, options.output))
 
 

@@ -138,12 +138,17 @@ class Model(native.ModelCall):
         divisor: float | None = None,
         swap_red_blue: bool | None = None,
         layout: str | None = None,
+        fit: str | None = None,
+        size: tuple[int, int] | None = None,
+        fill: int | None = None,
     ) -> "Model":
         """Return a model whose first input is uint8 pixels, (batch, height, width, channels).
 
         It gives the bytes that this one gives for `(pixels / divisor - mean) / std` in float32.
         `swap_red_blue` first reverses the channels, so `mean` and `std` are in the model's order.
         `layout`, "nchw" or "nhwc", is this model's, and needed only if its shape fits both.
+        With `fit`, "crop", "stretch" or "letterbox" on the grey `fill`, frames may have any size;
+        `size` is the (height, width) that they get where this model leaves it free.
         The defaults are those of `Preprocessing`; or, without any of `mean`, `std` and `divisor`,
         what `qnn quantize` recorded.
         """
@@ -154,8 +159,15 @@ class Model(native.ModelCall):
             divisor=divisor,
             swap_red_blue=swap_red_blue,
             layout=layout,
+            fit=fit,
+            size=size,
+            fill=fill,
         )
         return Model(graph, self.threads, self._planner.strict)
+
+    def placement(self, height: int, width: int) -> pixels.Placement:
+        """Return the scale and offset that `fit` gives a frame of this size."""
+        return pixels.placement(self.graph, height, width)
 
     def profile(self, *inputs: Any, repeats: int = 10) -> report.Profile:
         """Time each step on these inputs. The figures are medians; print the result for a table."""

@@ -1,18 +1,20 @@
-"""Putting the normalization of raw pixels in front of a graph that takes images."""
+"""Putting the fitting and the normalization of raw pixels in front of a graph that takes images."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from qnn.arrays import Array
 from qnn.graph.ir import Graph, Preprocessing, TensorInfo
+from qnn.kernels.resize.frames import FITS, boxes
 from qnn.operations.dtypes import DTYPE_CODES
-from qnn.ops.arguments import check_number, per_axis
+from qnn.ops.arguments import check_int, check_number, per_axis
 from qnn.tensor import as_float32
 
 NORMALIZATION = {"mean", "std", "divisor"}
+FILL = 114  # the grey on which YOLO's detectors are trained
 _CHANNEL_COUNTS = (1, 3, 4)
 
 
@@ -74,7 +76,20 @@ def _per_channel(value: ArrayLike, name: str, channels: int) -> Array:
 def _chosen(info: TensorInfo, arguments: dict[str, Any]) -> Preprocessing:
     given = {name: value for name, value in arguments.items() if value is not None}
     recorded = None if given.keys() & NORMALIZATION else info.preprocessing
-    return replace(recorded or Preprocessing(), **given)
+    steps = replace(recorded or Preprocessing(), **given)
+    if not given.keys() & NORMALIZATION and steps.fit and (info.dtype, info.scale) == ("u1", None):
+        return replace(steps, mean=(0,), std=(1,), divisor=1)  # It takes pixels already.
+    return steps
+
+
+def _fit_attributes(steps: Preprocessing, image: ImageLayout) -> dict[str, Any]:
+    if (fit := steps.fit or "crop") not in FITS:
+        raise ValueError(f"fit must be one of {', '.join(map(repr, FITS))}, got {fit!r}")
+    if image.height is None or image.width is None:
+        raise ValueError(f"the model leaves its height or width free: to {fit} frames, give a size")
+    if (fill := check_int(FILL if steps.fill is None else steps.fill, "fill", 0)) > 255:
+        raise ValueError(f"fill must be a pixel's value, from 0 to 255, got {fill}")
+    return {"size": (image.height, image.width), "fit": fit, "fill": fill}
 
 
 def _normalization(steps: Preprocessing, channels: int) -> tuple[Array, Array]:
@@ -104,7 +119,7 @@ def with_pixel_input(source: Graph, **arguments: Any) -> Graph:
         raise ValueError("the model has no input")
     info = source.inputs[0]
     steps = _chosen(info, arguments)
-    image = image_layout(info, steps.layout)
+    image = image_layout(info, steps.layout, steps.size)
     means, stds = _normalization(steps, image.channels)
     if info.dtype.kind != "f" and info.scale is None:
         if not _keeps_pixels(info, means, stds, steps.divisor):
@@ -118,13 +133,16 @@ def with_pixel_input(source: Graph, **arguments: Any) -> Graph:
 
     assert info.shape is not None
     sides = info.shape[2:] if image.channels_first else info.shape[1:3]
-    shape = (info.shape[0], *sides, image.channels)
+    resizes = steps.fit is not None or steps.size is not None
+    shape = (info.shape[0], *((None, None) if resizes else sides), image.channels)
     graph = replace(source, nodes=[], constants=dict(source.constants), names=set(source.names))
     x = graph.fresh_name("pixels")
     graph.inputs = [TensorInfo(x, shape, np.dtype(np.uint8)), *source.inputs[1:]]
     if steps.swap_red_blue:
         start, end, axis, step = np.array([[2], [-4], [3], [-1]], np.int64)
         x = graph.add("Slice", x, start, end, axis, step, name="swap_red_blue")
+    if resizes:
+        x = graph.add("FitFrame", x, name="fit", **_fit_attributes(steps, image))
     x = graph.add("Cast", x, name="normalize", to=DTYPE_CODES[means.dtype])
     x = graph.add("Div", x, np.float32(steps.divisor))
     x = graph.add("Div", graph.add("Sub", x, means), stds)
@@ -138,3 +156,30 @@ def with_pixel_input(source: Graph, **arguments: Any) -> Graph:
     graph.add("Identity", x, output=info.name)
     graph.nodes += source.nodes
     return graph
+
+
+class Placement(NamedTuple):
+    """A point of the frame lies at `point * scale + offset` in the model's input; all are (x, y)."""
+
+    scale: tuple[float, float]
+    offset: tuple[float, float]
+
+    def to_frame(self, points: ArrayLike) -> Array:
+        """Map the input's pixel coordinates back: points (x, y), or boxes (x1, y1, x2, y2)."""
+        array = np.asarray(points, np.float64)
+        if not array.ndim or array.shape[-1] % 2:
+            raise ValueError(f"points must end in an axis of x and y in turn, got {array.shape}")
+        pairs = array.reshape(*array.shape[:-1], array.shape[-1] // 2, 2)
+        return np.reshape((pairs - self.offset) / self.scale, array.shape)
+
+
+def placement(graph: Graph, height: int, width: int) -> Placement:
+    if not (node := next((node for node in graph.nodes if node.op == "FitFrame"), None)):
+        raise ValueError(
+            "the model does not resize frames: make one with with_pixel_input(fit=...)"
+        )
+    frame = check_int(height, "height"), check_int(width, "width")
+    source, target = boxes(frame, node.attrs["size"], node.attrs["fit"])
+    scale = np.divide(target.sizes, source.sizes)
+    offset = target.corner - scale * source.corner
+    return Placement(tuple(scale[::-1].tolist()), tuple(offset[::-1].tolist()))

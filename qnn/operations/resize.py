@@ -10,6 +10,7 @@ import numpy as np
 
 from qnn.arrays import Array, Shape
 from qnn.kernels.output import Quantization
+from qnn.kernels.resize.frames import cubic_weights
 from qnn.kernels.resize.resize import emit_resize
 from qnn.operations.float_layers import float_type, in_float32
 from qnn.operations.record import Operation, Role, or_same_rank, sizes_in, value_of
@@ -28,11 +29,7 @@ _RADII = {"linear": 1, "cubic": 2}
 
 def _tap_weights(distance: Array, mode: str, a: float) -> Any:
     """Return the triangle filter, or Keys' cubic filter with parameter `a`."""
-    d = np.abs(distance)
-    if mode == "linear":
-        return np.maximum(1 - d, 0)
-    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
-    return np.where(d <= 1, near, np.where(d < 2, far, 0))
+    return np.maximum(1 - np.abs(distance), 0) if mode == "linear" else cubic_weights(distance, a)
 
 
 def _take(x: Array, indices: Array, axis: int) -> Array:

@@ -3,11 +3,11 @@
 import functools
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from qnn.arrays import Array
+from qnn.arrays import Array, Shape
 from qnn.graph.ir import Node
 from qnn.kernels.output import Quantization
 from qnn.kernels.rows.quantized import (
@@ -160,13 +160,22 @@ def _pixel_chain(site: Site) -> tuple[tuple[Node, ...], dict[str, Array], Quanti
     return tuple(chain), constants, output
 
 
-def prepare_pixels(site: Site, x: Input, *, to: int) -> Native:
+class PixelTables(NamedTuple):
+    tables: Array
+    """A row for each channel, indexed by the input's byte."""
+    spread: Shape
+    """The shape that the constants broadcast to."""
+    chain: tuple[Node, ...]
+    output: Quantization
+
+
+def pixel_tables(site: Site, x: Input) -> PixelTables:
     """Raw pixels: a Cast, arithmetic with a constant for each channel, and quantization.
 
     A channel has 256 possible values, so the chain becomes a table for each. The tables come from
     the references, in float32, and so hold exactly what those would have computed.
     """
-    if not x.is_bytes or DTYPES.get(to) != FLOAT32:
+    if not x.is_bytes or DTYPES.get(site.node.attrs["to"]) != FLOAT32:
         raise Unsupported("qnn has an integer operator only for 8-bit integers cast to float32")
     chain, constants, output = _pixel_chain(site)
     spread = broadcast_shapes(*(value.shape for value in constants.values()))
@@ -176,6 +185,12 @@ def prepare_pixels(site: Site, x: Input, *, to: int) -> Native:
     every = np.arange(256, dtype=np.uint8).view(x.dtype).reshape(-1, *[1] * len(spread))
     real = _computed(chain, {**constants, x.name: every}).reshape(256, channels).T
     tables = quantize(real, output.scale, output.unsigned_zero_point).values
+    return PixelTables(tables, spread, chain, output)
+
+
+def prepare_pixels(site: Site, x: Input, *, to: int) -> Native:
+    tables, spread, chain, output = pixel_tables(site, x)
+    channels = len(tables)
 
     def emit(schedule: Schedule, x: View) -> View:
         x = x.broadcast_to(broadcast_shapes(x.shape, spread))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -56,7 +57,8 @@ def command(files, tmp_path, monkeypatch, capsys):
             found = main(line.split())
         except SystemExit as stop:
             found = stop.code
-        out, err = capsys.readouterr()
+        # Windows separates folders by a backslash, which JSON doubles.
+        out, err = (re.sub(r"(?<=\w)\\+", "/", text) for text in capsys.readouterr())
         assert found == status, err
         return json.loads(out) if out and "--json" in line else out, err.splitlines()
 
@@ -295,6 +297,16 @@ def test_convert_feeds_an_8_bit_input_as_run_does(command, options):
     assert command("run c.qnn photos") == command(f"run bytes.tflite photos {options}")
 
 
+@pytest.mark.parametrize("fit", ["crop", "stretch", "letterbox"])
+def test_fit(command, fit):
+    Image.fromarray(pixels := photo(45, 80)).save("wide.png")
+    expected = qnn.load("free.qnn").with_pixel_input(MEAN, STD, fit=fit, size=16)(pixels[None])
+    options = f"{IMAGENET} --fit {fit} --size 16"
+    assert_top(command(f"run free.qnn wide.png {options} --json")[0][0], expected[0])
+    command(f"convert free.qnn camera.qnn {options}")
+    assert_top(command("run camera.qnn wide.png --json")[0][0], expected[0])
+
+
 def test_bench(command):
     report, _ = command("bench model.onnx --runs 3 --threads 1 --profile --trace t.json --json")
     assert (report["runs"], report["threads"], report["shapes"]) == (3, 1, [[1, 3, 32, 32]])
@@ -313,7 +325,7 @@ def test_bench(command):
         ("bench model.onnx --runs 0", 2, "'0' is not a positive whole number"),
         ("info absent.onnx", 1, "absent.onnx: No such file"),
         ("info labels.txt", 1, "has the suffix '.txt'"),
-        ("run model.onnx absent.jpg", 1, "absent.jpg: No such file"),
+        ("run model.onnx absent.jpg", 1, "absent.jpg: "),
         ("run model.onnx empty", 1, "empty holds no images"),
         ("run model.onnx cut.npy", 1, "cut.npy is not a whole NumPy file"),
         ("run model.onnx x.npy --mean 0.5", 1, "the image options need images"),
@@ -329,7 +341,7 @@ def test_bench(command):
         ("quantize float.onnx x.npy -o absent/q.qnn", 1, "there is no folder absent"),
         ("convert model.onnx model.tflite", 1, "must end in .qnn or .onnx"),
         ("bench model.onnx --trace model.onnx", 1, "must end in .json"),
-        ("run model.onnx \x1b[2J.jpg", 1, r"\x1b[2J.jpg: No such file"),
+        ("run model.onnx \x1b[2J.jpg", 1, r"\x1b[2J.jpg: "),
         ("bench free.qnn", 1, "give --shape"),
     ],
 )

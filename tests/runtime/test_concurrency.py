@@ -4,6 +4,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import sysconfig
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -48,6 +49,25 @@ def check_sharing(create, sizes, calls):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(serve, inputs, expected))
+
+
+@pytest.mark.usefixtures("frequent_switches")
+@pytest.mark.parametrize("create", [convolution, block])
+def test_threads_bind_new_shapes_at_once(create):
+    inputs = [image(size, batch=batch) for size in range(2, 22) for batch in (1, 2, 3)]
+    expected, shared = list(map(create(), inputs)), create()
+
+    def serve(seed):
+        for index in np.random.default_rng(seed).permutation(len(inputs)):
+            assert_same(shared(inputs[index]), expected[index])
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(serve, range(8)))
+
+
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="has a GIL anyway")
+def test_the_import_leaves_the_gil_off():
+    assert in_new_python("-c", "import qnn, sys; print(sys._is_gil_enabled())") == "False"
 
 
 def test_a_run_lets_other_threads_go_on():

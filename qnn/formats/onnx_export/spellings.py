@@ -9,6 +9,7 @@ from string import ascii_lowercase
 
 import numpy as np
 
+from qnn.formats.onnx_export.frames import spell_fit_frame
 from qnn.formats.onnx_import.quantized import DYNAMIC_LINEAR
 from qnn.graph.inference import Types
 from qnn.graph.ir import Graph, Node
@@ -209,6 +210,7 @@ _SPELLINGS: dict[str, Callable[[Graph, Node, int | None], None]] = {
     "ConstantOfShape": _constant_of_shape,
     "DequantizeLinear": _dequantize,
     "DynamicLinear": _dynamic_linear,
+    "FitFrame": spell_fit_frame,
     "Linear": _linear,
     "QuantizeLinear": _quantize,
     "Require": _require,

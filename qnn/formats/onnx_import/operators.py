@@ -3,6 +3,7 @@
 A converter adds the nodes that stand for one operator, the last of which gives its result.
 """
 
+import json
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from typing import Any
@@ -60,6 +61,18 @@ class OnnxOp:
 
 
 Converter = Callable[[OnnxOp], None]
+
+
+FIT_FRAME = "qnn: the end of a FitFrame "
+"""With its name, input and attributes, the note on the last node as which qnn exports that."""
+
+
+def fit_frame(node: OnnxOp, note: str) -> None:
+    name, frames, attrs = json.loads(note.removeprefix(FIT_FRAME))
+    if frames not in node.graph.names:  # Another tool has renamed it.
+        return node.keep()
+    attrs["size"] = tuple(attrs["size"])
+    return node.finish("FitFrame", frames, name=name, **attrs)
 
 
 def _attributes_to_inputs(**dtypes: type[np.generic]) -> Converter:

@@ -6,6 +6,7 @@
 #include "../winograd/floats.h"
 #include "../pooling/floats.h"
 #include "../resize/floats.h"
+#include "../resize/frames.h"
 #include "../recurrent/floats.h"
 // clang-format on
 
@@ -19,6 +20,8 @@ void FLOAT_ENTRY(layers)(qnn_kernels *table) {
       .average_window = float_average_window,
       .blend_pixels = float_blend_pixels,
       .blend_rows = float_blend_rows,
+      .filter_rows = filter_rows,
+      .filter_pixels = filter_pixels,
       .lstm_cell = lstm_cell,
       .gru_gates = gru_gates,
       .gru_update = gru_update,

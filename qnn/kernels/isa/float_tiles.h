@@ -85,6 +85,13 @@ typedef struct {
   float clip, cell_clip;
 } qnn_cell;
 
+// Each output along an axis weighs `count` inputs from its start on.
+typedef struct {
+  const ptrdiff_t *starts;
+  const float *weights;
+  ptrdiff_t count;
+} qnn_taps;
+
 // The layers' kernels at one width. Windows and blends count their channels in bytes.
 typedef struct {
   qnn_float_gemm_kernel gemm;
@@ -99,6 +106,12 @@ typedef struct {
                        ptrdiff_t channels);
   void (*blend_rows)(uint8_t *output, const uint8_t *first, const uint8_t *second, int weight,
                      ptrdiff_t bytes);
+  // Output row `y` of an image whose rows have `count` bytes.
+  void (*filter_rows)(float *line, const uint8_t *input, ptrdiff_t stride, ptrdiff_t count,
+                      const qnn_taps *rows, ptrdiff_t y);
+  // Four numbers from 0 to 255 for each pixel. It reads four floats of each, `pitch` apart.
+  void (*filter_pixels)(int32_t *output, const float *line, ptrdiff_t pitch, ptrdiff_t pixels,
+                        const qnn_taps *columns);
   void (*lstm_cell)(float *hidden, float *cell, const float *sums, const qnn_cell *);
   // Turn a GRU's first sum into the update gate, in place, and give the reset gate times `memory`.
   void (*gru_gates)(float *product, float *sums, const float *memory, const qnn_cell *);

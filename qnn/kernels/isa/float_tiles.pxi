@@ -57,6 +57,11 @@ cdef extern from "kernels/isa/float_tiles.h" nogil:
         ptrdiff_t units
         float clip, cell_clip
 
+    ctypedef struct qnn_taps:
+        const ptrdiff_t* starts
+        const float* weights
+        ptrdiff_t count
+
     ctypedef struct qnn_float_layers:
         qnn_float_gemm_kernel gemm
         void (*depthwise)(const qnn_float_depthwise_args*) noexcept nogil
@@ -70,6 +75,10 @@ cdef extern from "kernels/isa/float_tiles.h" nogil:
         void (*blend_pixels)(
             uint8_t*, const uint8_t*, const qnn_blend*, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*blend_rows)(uint8_t*, const uint8_t*, const uint8_t*, int, ptrdiff_t) noexcept nogil
+        void (*filter_rows)(
+            float*, const uint8_t*, ptrdiff_t, ptrdiff_t, const qnn_taps*, ptrdiff_t) noexcept nogil
+        void (*filter_pixels)(
+            int32_t*, const float*, ptrdiff_t, ptrdiff_t, const qnn_taps*) noexcept nogil
         void (*lstm_cell)(float*, float*, const float*, const qnn_cell*) noexcept nogil
         void (*gru_gates)(float*, float*, const float*, const qnn_cell*) noexcept nogil
         void (*gru_update)(float*, const float*, const float*, const qnn_cell*) noexcept nogil

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Cross-build the extension and run the kernels' tests on emulated CPUs: Arm ones on an x86-64
-# machine, x86-64 ones on an Arm machine. docs/arm.md describes it.
+# machine, x86-64 ones on an Arm machine. docs/platforms.md describes it.
 #
 #   tests/emulated.sh [PYTEST ARGUMENTS]   arguments replace the usual choice of tests
 #   tests/emulated.sh --packages           print the Debian packages that it needs

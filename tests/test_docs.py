@@ -22,19 +22,29 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def blocks(page, language):
+def blocks(text, language):
     """Yield the code blocks, moved down to their place so that a traceback names the right line."""
-    text = page.read_text(encoding="utf-8")
     for block in re.finditer(rf"^ *```{language}\n(.*?)^ *```", text, re.MULTILINE | re.DOTALL):
         yield "\n" * text.count("\n", 0, block.start(1)) + textwrap.dedent(block[1])
 
 
-def needs_torch(page):
-    return any(re.search(r"(import|from) torch", code) for code in blocks(page, "python"))
+def programs(page):
+    """Yield a page's snippets; those of a section that imports PyTorch go apart."""
+    text, plain = page.read_text(encoding="utf-8"), []
+    for section in re.finditer(r"(?s).+?(?=\n## |\Z)", text):
+        snippets = list(blocks("\n" * text.count("\n", 0, section.start()) + section[0], "python"))
+        if any(re.search(r"(import|from) torch", code) for code in snippets):
+            yield pytest.param(page, snippets, id=f"{page.name}-torch", marks=pytest.mark.torch)
+        else:
+            plain += snippets
+    if plain:
+        yield pytest.param(page, plain, id=page.name)
 
 
 def commands(page):
-    lines = "\n".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    lines = (
+        "\n".join(blocks(page.read_text(encoding="utf-8"), "sh")).replace("\\\n", "").splitlines()
+    )
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("qnn ")]
 
 
@@ -62,19 +72,12 @@ def among_files(files, tmp_path, monkeypatch):
     qnn.set_num_threads(None)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, id=page.name, marks=[pytest.mark.torch] * needs_torch(page))
-        for page in PAGES
-        if any(blocks(page, "python"))
-    ],
-)
-def test_snippets(page, among_files):
-    if needs_torch(page):
+@pytest.mark.parametrize(("page", "snippets"), [each for page in PAGES for each in programs(page)])
+def test_snippets(page, snippets, among_files, request):
+    if request.node.get_closest_marker("torch"):
         pytest.importorskip("torch")
     names = {"__name__": "__main__"}
-    for code in blocks(page, "python"):
+    for code in snippets:
         exec(compile(code, page, "exec"), names)
 
 
@@ -84,10 +87,17 @@ def test_commands(page, among_files, monkeypatch):
     assert [line for line in commands(page) if main(line)] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\(([\w./-]+)(?:#[\w-]*)?\)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text(encoding="utf-8"))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
 
 
 def test_the_readme_lists_every_page():

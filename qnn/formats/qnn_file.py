@@ -1,6 +1,6 @@
 """qnn's own file: a fixed prefix, the Graph as JSON, then the raw constants.
 
-docs/formats.md gives the layout. A loaded constant is a read-only view of the file's bytes.
+docs/importing.md gives the layout. A loaded constant is a read-only view of the file's bytes.
 """
 
 import json

@@ -159,7 +159,7 @@ def with_pixel_input(source: Graph, **arguments: Any) -> Graph:
 
 
 class Placement(NamedTuple):
-    """A point of the frame lies at `point * scale + offset` in the model's input; all are (x, y)."""
+    """A frame's point lies at `point * scale + offset` in the model's input; all are (x, y)."""
 
     scale: tuple[float, float]
     offset: tuple[float, float]

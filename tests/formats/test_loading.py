@@ -131,21 +131,22 @@ def test_one_error_lists_every_unsupported_tflite_operator(tmp_path):
 
 
 def test_docs_list_exactly_the_supported_tflite_operators():
-    assert documented_operators("formats.md") == set(TRANSLATORS)
+    assert documented_operators("TFLite") == set(TRANSLATORS)
 
 
 def test_docs_list_exactly_the_supported_caffe2_operators():
-    assert documented_operators("caffe2.md") == set(caffe2.TRANSLATORS)
+    assert documented_operators("Caffe2") == set(caffe2.TRANSLATORS)
 
 
 def test_docs_list_exactly_the_supported_onnx_operators():
-    listed = documented_operators("onnx.md")
+    listed = documented_operators("ONNX")
     assert listed == {op.removeprefix("com.microsoft.") for op in CONVERTERS}
 
 
-def documented_operators(page):
-    text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
-    table = text.partition("| Family | Operators |\n")[2].partition("\n\n")[0]
+def documented_operators(source):
+    text = (Path(__file__).parents[2] / "docs/importing.md").read_text(encoding="utf-8")
+    section = text.partition(f"### {source} operators\n")[2]
+    table = section.partition("| Family | Operators |\n")[2].partition("\n\n")[0]
     return {name for row in table.splitlines() for name in re.findall(r"[\w.]+", row.split("|")[2])}
 
 

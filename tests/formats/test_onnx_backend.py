@@ -17,7 +17,7 @@ from qnn.formats.onnx_import import CONVERTERS
 from qnn.operations.dtypes import DTYPES
 from tests.support.onnx_models import assert_like_onnxruntime, bytes_, floats, make_model, one_node
 
-DOCS = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text(encoding="utf-8")
+DOCS = (Path(__file__).parents[2] / "docs" / "importing.md").read_text(encoding="utf-8")
 
 # This case counts what ceil_mode adds beyond the pads into the average. ONNX Runtime does not.
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"

@@ -1,4 +1,4 @@
-"""Float layers: the same bytes everywhere, within the error that docs/arithmetic.md states."""
+"""Float layers: the same bytes everywhere, within the error that docs/guarantees.md states."""
 
 import itertools
 import math

@@ -82,7 +82,7 @@ def broadcast_pairs(draw):
 
 
 def added(a, b, sign, output):
-    """The fixed point of docs/arithmetic.md."""
+    """The fixed point of docs/guarantees.md."""
     ratios = np.array([a.scale, sign * b.scale]) / output["output_scale"]
     exponent = math.frexp(np.abs(ratios).max() * (1 + 2**-15))[1]
     shift = min(15 - exponent, 22) if exponent <= 5 else 50 - exponent

@@ -23,7 +23,7 @@ TOLERANCE = {2: 1e-2, 4: 1e-3, 8: 1e-3}  # of the largest operand or result, by 
 
 
 def _departs(call: Call, index: int) -> bool:
-    """Whether PyTorch's result may be far from what its operands say: see docs/pytorch.md."""
+    """Whether PyTorch's result may be far from what its operands say: see docs/importing.md."""
     if any(isinstance(x, torch.ScriptObject) for x in leaves(call.args)):
         return (
             "dynamic" in call.op

@@ -1,6 +1,6 @@
 // The elementary functions of floats, with the same bytes at every width and on every CPU.
 //
-// Each states its error in units in the last place (ulp) of the exact result; docs/arithmetic.md
+// Each states its error in units in the last place (ulp) of the exact result; docs/guarantees.md
 // has the method. The coefficients are minimax fits of relative error on the reduced range. A NaN
 // gives some NaN, so a kernel stores through `canonical`.
 #ifndef QNN_FLOAT_MATH_H

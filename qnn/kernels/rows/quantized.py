@@ -1,4 +1,4 @@
-"""Element-wise steps from bytes to bytes. docs/arithmetic.md has their formulas."""
+"""Element-wise steps from bytes to bytes. docs/guarantees.md has their formulas."""
 
 import math
 import struct

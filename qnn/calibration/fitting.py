@@ -94,6 +94,7 @@ def calibrate(
             for node in placement.layers_by_input.get(name, ()) if sample in fitted else ():
                 if node in result.fits:
                     result.fits[node].add(x, ceil_div(_FITTED_POSITIONS, len(fitted)))
+        values.clear()  # or two samples' tensors would be alive at once
 
     examples = sum(sample.examples for sample in samples)
     ranges = {name: histogram.range(examples) for name, histogram in histograms.items()}

@@ -22,7 +22,7 @@ _LARGEST = 1e15
 # Fewer values than this say nothing of their variance.
 _FEWEST_VALUES = 8
 # Each trial runs the whole graph, so their number must be bounded for time to be linear.
-_MOST_TRIALS, _FEWEST_TRIALS, _TRIED_NODES = 128, 8, 50_000
+_MOST_TRIALS, _FEWEST_TRIALS, _TRIED_NODES = 128, 4, 32_000
 
 
 def decibels(noise: float) -> float:

@@ -109,4 +109,5 @@ def gather(
                     f"{_LARGEST:g}; check the model and the samples' scaling, or keep the layers "
                     "around it in float with exclude="
                 )
+        values.clear()  # or two samples' tensors would be alive at once
     return statistics

@@ -9,6 +9,7 @@ from tests.support.float_graphs import (
     accuracy,
     batches,
     conv,
+    decibels,
     fastest,
     float_model,
     quantized_layers,
@@ -205,3 +206,19 @@ def test_a_shared_weight_is_stored_once():
     model = qnn.quantize_model(source, batches(4, 32, count=20))
     assert [x.dtype for x in model.graph.constants.values() if x.ndim == 2] == [np.int8]
     assert accuracy(source, model, batches(4, 32, seed=1)) > 30
+
+
+@pytest.mark.parametrize("signs", [(1, -1), (1,)], ids=["both taken", "one never taken"])
+def test_layers_are_quantized_in_the_branches_that_samples_take(signs):
+    def build(add, x, mode):
+        condition = add("Greater", mode, F(0))
+        yes, no = (conv(add, add("Relu", conv(add, x, f"{n}1")), f"{n}2") for n in ("yes", "no"))
+        return add("If", condition, yes, no)
+
+    source = float_model(build, x=IMAGE, mode=())
+    samples = [(x, F(sign)) for x in SAMPLES for sign in signs]
+    model = qnn.quantize_model(source, samples)
+    assert list(quantized_layers(model)) == ["yes1", "yes2", "no1", "no2"][: 2 * len(signs)]
+    for sign in F([1, -1]):
+        assert decibels(source(FRESH[0], sign), model(FRESH[0], sign)) > 30
+    assert {row.name for row in qnn.compare(source, model, samples)} == set(quantized_layers(model))

@@ -62,7 +62,7 @@ class Pair:
         self.layers = {
             name: layer
             for name, layer in layers.items()
-            if layer.is_rounded or any(is_layer(reference, node) for node in layer.exact.nodes)
+            if layer.is_rounded or not self.placement.layers.keys().isdisjoint(layer.exact.nodes)
         }
 
     def _match(self) -> Iterator[tuple[str, list[str]]]:

@@ -6,10 +6,16 @@ from typing import Any
 import numpy as np
 
 from qnn.arrays import Array, Shape
+from qnn.kernels.copies.movement import emit_tile
+from qnn.kernels.rows.arithmetic import emit_binary
+from qnn.kernels.rows.maps import emit_cast, emit_where
 from qnn.operations.dtypes import DTYPES
+from qnn.operations.floating import NUMBERS, common_type, prepare_cast
 from qnn.operations.record import Operation, broadcast_axes, same_shape, sizes_in, value_of
+from qnn.operations.site import Input, Native, Site, Unsupported
 from qnn.operations.tables import prepare_pixels
-from qnn.runtime.view import FLOAT32, INT64
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import FLOAT32, INT64, View
 from qnn.shapes.geometry import integers, normal_axis
 from qnn.shapes.limits import check_result_shape
 from qnn.shapes.types import MOST_SIZES, TensorType, unknown
@@ -83,6 +89,39 @@ def _one_hot_shape(indices: TensorType, *others: TensorType, axis: int = -1) -> 
     return (*indices.shape[:axis], unknown(), *indices.shape[axis:])
 
 
+def _prepare_tile(site: Site, x: Input, repeats: Input) -> Native:
+    return Native(
+        lambda schedule, x, counts: emit_tile(schedule, x, integers(counts)), (x,), (repeats,)
+    )
+
+
+def _prepare_one_hot(
+    site: Site, indices: Input, depth: Input, values: Input, axis: int = -1
+) -> Native:
+    common_type(NUMBERS, indices)
+    if (count := depth.real()) is None:
+        raise Unsupported("its depth is not a constant")
+    (length,) = check_result_shape([int(count.item())])
+    classes = np.arange(length)
+
+    def emit(schedule: Schedule, indices: View, values: View) -> View:
+        along, whole = normal_axis(axis, indices.ndim + 1), emit_cast(schedule, indices, INT64)
+        negative = emit_binary(schedule, "less", whole, 0)
+        whole = emit_where(schedule, negative, emit_binary(schedule, "add", whole, length), whole)
+        hot = emit_binary(
+            schedule,
+            "equal",
+            schedule.reshape(whole, (*whole.shape, 1)),
+            schedule.constant(classes),
+        )
+        off, on = (schedule.reshape(values[(slice(i, i + 1),)], ()) for i in (0, 1))
+        return emit_where(schedule, hot, on, off).transpose(
+            (*range(along), -1, *range(along, indices.ndim))
+        )
+
+    return Native(emit, (indices, values))
+
+
 OPERATIONS = {
     "Cast": Operation(
         cast,
@@ -92,9 +131,14 @@ OPERATIONS = {
         on_sizes=_cast_sizes,
         widens=False,
         integer=prepare_pixels,
+        floating=lambda site, x, to: prepare_cast(x, DTYPES[to]),
     ),
     "CastLike": Operation(
-        lambda x, like: x.astype(like.dtype, copy=False), same_shape, (1,), widens=False
+        lambda x, like: x.astype(like.dtype, copy=False),
+        same_shape,
+        (1,),
+        widens=False,
+        floating=lambda site, x, like: prepare_cast(x, like.dtype),
     ),
     "ConstantOfShape": Operation(
         constant_of_shape,
@@ -110,7 +154,12 @@ OPERATIONS = {
         lambda x, dtype=None, k=0: x.dtype if dtype is None else DTYPES[dtype],
         widens=False,
     ),
-    "OneHot": Operation(one_hot, _one_hot_shape, (2,)),
+    "OneHot": Operation(
+        one_hot,
+        _one_hot_shape,
+        (2,),
+        floating=_prepare_one_hot,
+    ),
     "Range": Operation(range_, lambda *bounds: (unknown(),)),
     "Shape": Operation(
         shape_of,
@@ -126,5 +175,11 @@ OPERATIONS = {
         on_sizes=lambda x: x.size,
         widens=False,
     ),
-    "Tile": Operation(tile, _tiled_shape, axes=_tile_axes, arguments=(1,)),
+    "Tile": Operation(
+        tile,
+        _tiled_shape,
+        axes=_tile_axes,
+        arguments=(1,),
+        floating=_prepare_tile,
+    ),
 }

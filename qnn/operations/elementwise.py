@@ -11,7 +11,7 @@ import numpy as np
 from qnn.arrays import Array, DType
 from qnn.graph.ir import Node
 from qnn.kernels.output import UNBOUNDED
-from qnn.operations import functions, tables
+from qnn.operations import floating, functions, tables
 from qnn.operations.record import (
     Operation,
     Role,
@@ -250,6 +250,8 @@ _SHARED: dict[str, Any] = {
     "integer": tables.prepare_table,
 }
 OPERATIONS = {
-    op: Operation(reference, **_SHARED | _PARTICULARS.get(op, {}))
+    op: Operation(
+        reference, floating=floating.ELEMENTWISE.get(op), **_SHARED | _PARTICULARS.get(op, {})
+    )
     for op, reference in _REFERENCES.items()
 }

@@ -1,13 +1,20 @@
 """Gathers, scatters and selections."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from qnn.arrays import Array, Shape
+from qnn.kernels.copies.gather import emit_gather, emit_gather_elements, emit_lookup
+from qnn.kernels.rows.conversion import emit_dequantize
+from qnn.kernels.rows.maps import emit_cast
+from qnn.operations.floating import common_type
 from qnn.operations.record import Operation, family, same_rank, same_shape
-from qnn.runtime.view import INT64
+from qnn.operations.site import Input, Native, Site
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import FLOAT32, INT8, INT64, UINT8, View
 from qnn.shapes.geometry import integers, normal_axis
 from qnn.shapes.limits import check_result_shape
 from qnn.shapes.types import TensorType, unknown
@@ -118,6 +125,48 @@ def _gathered_nd_shape(x: TensorType, indices: TensorType, *, batch_dims: int = 
     return indices.shape[:-1] + x.shape[batch_dims + indices.shape[-1] :]
 
 
+def _prepare_gather(site: Site, x: Input, indices: Input, *, axis: int = 0) -> Native:
+    """Of a tensor that is held or stored as bytes, only what is taken is dequantized."""
+    common_type("iu", indices)
+    if x.rounded is not None and x.rounded[0].dtype in (UINT8, INT8):
+        return _prepare_lookup(x, indices, normal_axis(axis, x.ndim))
+
+    def emit(schedule: Schedule, x: View, indices: View) -> View:
+        return emit_dequantize(
+            schedule, emit_gather(schedule, x, indices, normal_axis(axis, x.ndim))
+        )
+
+    return Native(emit, (x, indices))
+
+
+def _prepare_lookup(x: Input, indices: Input, axis: int) -> Native:
+    assert x.rounded is not None
+    values, *parameters, scale_axis = x.rounded
+    table, shape = np.ascontiguousarray(values), [1] * x.ndim
+    if scale_axis is not None:
+        shape[scale_axis] = x.shape[scale_axis]
+    scale, zero_point = (
+        np.broadcast_to(np.ravel(each), math.prod(shape)).astype(FLOAT32).reshape(shape)
+        for each in parameters
+    )
+    constants = (table, scale, zero_point) if zero_point.any() else (table, scale)
+
+    def emit(schedule: Schedule, indices: View) -> View:
+        found = emit_lookup(schedule, indices, axis, *map(schedule.constant, constants))
+        return emit_cast(schedule, found, x.dtype)
+
+    return Native(emit, (indices,))
+
+
+def _prepare_gather_elements(site: Site, x: Input, indices: Input, *, axis: int = 0) -> Native:
+    common_type("iu", indices)
+
+    def emit(schedule: Schedule, x: View, indices: View) -> View:
+        return emit_gather_elements(schedule, x, indices, normal_axis(axis, x.ndim))
+
+    return Native(emit, (x, indices))
+
+
 _OF_THE_SAME_SHAPE: dict[str, Callable[..., Any]] = {
     "ReverseSequence": reverse_sequence,
     "ScatterElements": scatter_elements,
@@ -133,10 +182,12 @@ OPERATIONS = {
         axes=_gather_axes,
         widens=False,
         on_sizes=lambda x, indices, axis=0: np.take(x, indices.astype(np.int64), axis),
+        integer=_prepare_gather,
     ),
     "GatherElements": Operation(
         lambda x, indices, *, axis=0: x[_element_index(indices, axis)],
         lambda x, indices, axis=0: indices.shape,
+        floating=_prepare_gather_elements,
     ),
     "GatherND": Operation(gather_nd, _gathered_nd_shape),
     "NonZero": Operation(non_zero, lambda x: (x.ndim, unknown()), (INT64,)),

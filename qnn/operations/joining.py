@@ -11,9 +11,12 @@ from qnn.kernels.copies.movement import (
     emit_constant_pad,
     emit_interleaved_stack,
     emit_repeating_pad,
+    emit_value_pad,
 )
 from qnn.kernels.rows.conversion import emit_dequantize
+from qnn.kernels.rows.maps import emit_cast
 from qnn.kernels.rows.quantized import emit_requantize
+from qnn.operations.floating import NUMBERS, common_type
 from qnn.operations.record import Operation, Role, or_same_rank, value_of
 from qnn.operations.site import Input, Native, Site, Unsupported
 from qnn.runtime.schedule import Schedule
@@ -169,6 +172,32 @@ def _prepare_pad(
     return Native(emit, (x,), (pads, axes), held)
 
 
+def _prepare_plain_pad(
+    site: Site,
+    x: Input,
+    pads: Input,
+    value: Input | None = None,
+    axes: Input | None = None,
+    *,
+    mode: str = "constant",
+) -> Native:
+    _supports_pad(mode=mode)
+    if value and value.dtype != x.dtype:
+        common_type(NUMBERS, x), common_type(NUMBERS, value)
+
+    def emit(
+        schedule: Schedule, x: View, value: View | None, pads: Array, axes: Array | None
+    ) -> View:
+        x, widths = _cropped(x, pads, axes)
+        if mode == "constant":
+            return emit_value_pad(
+                schedule, x, widths, value and emit_cast(schedule, value, x.dtype)
+            )
+        return emit_repeating_pad(schedule, x, widths, mode)
+
+    return Native(emit, (x, value), (pads, axes))
+
+
 OPERATIONS = {
     "Concat": Operation(
         concat,
@@ -187,5 +216,6 @@ OPERATIONS = {
         arguments=(1, 3),
         supports=_supports_pad,
         integer=_prepare_pad,
+        floating=_prepare_plain_pad,
     ),
 }

@@ -1,13 +1,18 @@
 """Softmax and the normalization layers."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from qnn.arrays import Array, Shape
+from qnn.kernels.reductions import lines
 from qnn.kernels.reductions.quantized import emit_softmax
-from qnn.operations.record import Operation, Role, all_axes_but, family, first_axis, same_shape
+from qnn.kernels.rows.arithmetic import emit_binary
+from qnn.kernels.rows.maps import emit_floats
+from qnn.operations.floating import computing
+from qnn.operations.record import Operation, Role, all_axes_but, first_axis, same_shape
 from qnn.operations.reduction import lowest, mean
 from qnn.operations.site import Input, Native, Site, Unsupported
 from qnn.operations.tables import prepare_scale_and_shift
@@ -119,16 +124,86 @@ def _prepare_softmax(site: Site, x: Input, *, axis: int = -1) -> Native:
     return Native(emit, (x,), held=site.output)
 
 
-def _prepare_batch_normalization(
-    site: Site, x: Input, *statistics: Input, epsilon: float = 1e-5
-) -> Native:
+def _gain_and_shift(statistics: Sequence[Input], epsilon: float) -> tuple[Array, Array] | None:
+    """Fold the statistics of a batch normalization in float64, if they are constants."""
     constants = [each.real() for each in statistics]
     if any(each is None for each in constants):
-        raise Unsupported("its statistics are not constants")
+        return None
     scale, bias, centre, variance = (np.asarray(each, np.float64) for each in constants)
     with np.errstate(all="ignore"):
         gain = scale / np.sqrt(variance + epsilon)
-        return prepare_scale_and_shift(site, x, gain, bias - centre * gain, first_axis=1)
+        return gain, bias - centre * gain
+
+
+def _prepare_batch_normalization(
+    site: Site, x: Input, *statistics: Input, epsilon: float = 1e-5
+) -> Native:
+    if (folded := _gain_and_shift(statistics, epsilon)) is None:
+        raise Unsupported("its statistics are not constants")
+    with np.errstate(all="ignore"):
+        return prepare_scale_and_shift(site, x, *folded, first_axis=1)
+
+
+def _emit_by_channel(schedule: Schedule, x: View, gain: View, shift: View) -> View:
+    shape = gain.shape + (1,) * (x.ndim - 1 - gain.ndim)
+    scaled = emit_binary(schedule, "multiply", x, schedule.reshape(gain, shape))
+    return emit_binary(schedule, "add", scaled, schedule.reshape(shift, shape))
+
+
+def _emit_batch_normalization(
+    schedule: Schedule,
+    x: View,
+    scale: View,
+    bias: View,
+    centre: View,
+    variance: View,
+    epsilon: float,
+) -> View:
+    deviation = emit_floats(schedule, "sqrt", emit_binary(schedule, "add", variance, epsilon))
+    gain = emit_binary(schedule, "divide", scale, deviation)
+    shift = emit_binary(schedule, "subtract", bias, emit_binary(schedule, "multiply", centre, gain))
+    return _emit_by_channel(schedule, x, gain, shift)
+
+
+def _prepare_float_batch_normalization(
+    site: Site, x: Input, *statistics: Input, epsilon: float = 1e-5
+) -> Native:
+    if (folded := _gain_and_shift(statistics, epsilon)) is None:
+        return computing(_emit_batch_normalization, result=x.dtype)(
+            site, x, *statistics, epsilon=epsilon
+        )
+    with np.errstate(all="ignore"):
+        constants = [each.astype(FLOAT32) for each in folded]
+    return computing(lambda s, x, **_: _emit_by_channel(s, x, *map(s.constant, constants)))(site, x)
+
+
+def _norm(kernel: str) -> Callable[..., Native]:
+    def emit(schedule: Schedule, x: View, *weights: View | None, axis: int, epsilon: float) -> View:
+        return lines.emit_norm(
+            schedule, kernel, x, normal_axis(axis, x.ndim), epsilon, *filter(None, weights)
+        )
+
+    return lambda site, x, *weights, **attrs: computing(emit, result=x.dtype)(
+        site, x, *weights, **attrs
+    )
+
+
+def _emit_group_norm(
+    schedule: Schedule, x: View, scale: View, bias: View, epsilon: float, num_groups: int = 0
+) -> View:
+    return lines.emit_group_norm(schedule, x, scale, bias, num_groups or x.shape[1], epsilon)
+
+
+def _emit_softmax(schedule: Schedule, x: View, axis: int, logarithm: bool = False) -> View:
+    return lines.emit_softmax(schedule, x, normal_axis(axis, x.ndim), logarithm=logarithm)
+
+
+def _prepare_unit_length(site: Site, x: Input, axis: int = -1, p: int = 2) -> Native:
+    if p not in (1, 2):
+        raise Unsupported(f"its p is {p}")
+    return computing(lambda s, x, **_: lines.emit_unit_length(s, x, normal_axis(axis, x.ndim), p))(
+        site, x
+    )
 
 
 def _normalized_shapes(x: TensorType, *others: Any, axis: int = -1, **attrs: Any) -> list[Shape]:
@@ -142,33 +217,49 @@ def _axes_before(
     return along if index == 0 and along < normal_axis(axis, result.ndim) else None
 
 
-_ALONG_AN_AXIS: dict[str, Callable[..., Any]] = {
-    "Hardmax": hardmax,
-    "LogSoftmax": log_softmax,
-    "LpNormalization": lp_normalization,
-}
-_OF_EACH_SAMPLE: dict[str, Callable[..., Any]] = {
-    "GroupNormalization": group_normalization,
-    "InstanceNormalization": instance_normalization,
-    "LRN": local_response_normalization,
-}
+_AlongAnAxis = functools.partial(Operation, shapes=same_shape, axes=all_axes_but(-1))
+_OfEachSample = functools.partial(Operation, shapes=same_shape, axes=first_axis)
 OPERATIONS = {
-    **family(_ALONG_AN_AXIS, shapes=same_shape, axes=all_axes_but(-1)),
-    **family(_OF_EACH_SAMPLE, shapes=same_shape, axes=first_axis),
+    "GroupNormalization": _OfEachSample(group_normalization, floating=computing(_emit_group_norm)),
+    "Hardmax": _AlongAnAxis(hardmax),
+    "InstanceNormalization": _OfEachSample(
+        instance_normalization, floating=computing(_emit_group_norm)
+    ),
+    "LogSoftmax": _AlongAnAxis(
+        log_softmax, floating=computing(functools.partial(_emit_softmax, logarithm=True))
+    ),
+    "LpNormalization": _AlongAnAxis(lp_normalization, floating=_prepare_unit_length),
+    "LRN": _OfEachSample(local_response_normalization),
     "BatchNormalization": Operation(
         batch_normalization,
         same_shape,
         axes=first_axis,
         role=Role.TABLE,
         integer=_prepare_batch_normalization,
+        floating=_prepare_float_batch_normalization,
     ),
     # It widens by itself, and its statistics stay float32.
     "LayerNormalization": Operation(
-        layer_normalization, _normalized_shapes, (0, FLOAT32), _axes_before, widens=False
+        layer_normalization,
+        _normalized_shapes,
+        (0, FLOAT32),
+        _axes_before,
+        widens=False,
+        floating=_norm("layer_norm"),
     ),
     "MeanVarianceNormalization": Operation(mean_variance_normalization, same_shape),
-    "RMSNormalization": Operation(rms_normalization, same_shape, axes=_axes_before),
+    "RMSNormalization": Operation(
+        rms_normalization,
+        same_shape,
+        axes=_axes_before,
+        floating=_norm("rms_norm"),
+    ),
     "Softmax": Operation(
-        softmax, same_shape, axes=all_axes_but(-1), role=Role.TABLE, integer=_prepare_softmax
+        softmax,
+        same_shape,
+        axes=all_axes_but(-1),
+        role=Role.TABLE,
+        integer=_prepare_softmax,
+        floating=computing(_emit_softmax),
     ),
 }

@@ -8,7 +8,9 @@ import numpy as np
 
 from qnn.arrays import Array, Shape
 from qnn.kernels.pooling.pooling import adaptive_axis, emit_float_pool, emit_pool, sliding_axes
+from qnn.kernels.reductions.lines import emit_reduction
 from qnn.operations.float_layers import float_type, in_float32
+from qnn.operations.floating import computing
 from qnn.operations.record import (
     Operation,
     Role,
@@ -233,7 +235,11 @@ OPERATIONS = {
     ),
     "AveragePool": _Pool(average_pool, role=Role.TABLE, **_SLIDING),
     "GlobalAveragePool": _Pool(
-        lambda x: mean(x, _spatial_axes(x)), _global_shape, role=Role.TABLE, integer=_prepare_global
+        lambda x: mean(x, _spatial_axes(x)),
+        _global_shape,
+        role=Role.TABLE,
+        integer=_prepare_global,
+        floating=computing(lambda s, x: emit_reduction(s, x, _spatial_axes(x), "sum", mean=True)),
     ),
     "GlobalLpPool": _Pool(global_lp_pool, _global_shape),
     "GlobalMaxPool": _Pool(
@@ -241,6 +247,7 @@ OPERATIONS = {
         _global_shape,
         role=Role.MOVEMENT,
         integer=_prepare_global,
+        floating=computing(lambda s, x: emit_reduction(s, x, _spatial_axes(x), "highest")),
     ),
     "LpPool": _Pool(lp_pool, _pooled_shape),
     "MaxPool": _Pool(

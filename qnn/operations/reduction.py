@@ -1,5 +1,6 @@
 """Reductions and running sums along axes."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,7 +11,10 @@ import numpy as np
 from qnn.arrays import Array, DType, Shape
 from qnn.kernels.output import Quantization
 from qnn.kernels.pooling.pooling import adaptive_axis, emit_pool
+from qnn.kernels.reductions import lines
 from qnn.kernels.reductions.quantized import emit_arg_max
+from qnn.kernels.rows.maps import emit_floats
+from qnn.operations.floating import FLOATS, NUMBERS, computing
 from qnn.operations.record import (
     Operation,
     Role,
@@ -100,6 +104,40 @@ def emit_byte_reduction(
     order = groups[0] + inner
     pooled = schedule.reshape(pooled, tuple(x.shape[axis] for axis in order))
     return schedule.reshape(pooled.transpose([order.index(axis) for axis in sorted(order)]), shape)
+
+
+def _emit_log_sum(schedule: Schedule, x: View, axes: Shape) -> View:
+    return emit_floats(schedule, "log", lines.emit_reduction(schedule, x, axes, "sum"))
+
+
+_ON_PLAIN_VALUES: dict[str, tuple[Callable[[Schedule, View, Shape], View], str]] = {
+    "ReduceL1": (functools.partial(lines.emit_length, p=1), FLOATS),
+    "ReduceL2": (functools.partial(lines.emit_length, p=2), FLOATS),
+    "ReduceLogSum": (_emit_log_sum, FLOATS),
+    "ReduceLogSumExp": (lines.emit_log_sum_exp, FLOATS),
+    "ReduceMax": (functools.partial(lines.emit_reduction, name="highest"), NUMBERS),
+    "ReduceMean": (functools.partial(lines.emit_reduction, name="sum", mean=True), FLOATS),
+    "ReduceMin": (functools.partial(lines.emit_reduction, name="lowest"), NUMBERS),
+    "ReduceSum": (functools.partial(lines.emit_reduction, name="sum"), NUMBERS),
+    "ReduceSumSquare": (functools.partial(lines.emit_reduction, name="sum_squares"), FLOATS),
+}
+
+
+def _prepare_plain(site: Site, x: Input, axes: Input | None = None, **attrs: int) -> Native:
+    emit_kept, kinds = _ON_PLAIN_VALUES[site.node.op]
+
+    def emit(
+        schedule: Schedule, view: View, axes: Array | None, keepdims: int, noop_with_empty_axes: int
+    ) -> View:
+        reduced = tuple(sorted(reduced_axes(view.ndim, axes, noop_with_empty_axes)))
+        shape = reduced_shape(view.shape, reduced, keepdims)
+        if not view.size:  # What nothing reduces to depends on the type before widening.
+            with np.errstate(all="ignore"):
+                nothing = OPERATIONS[site.node.op].reference(np.empty(0, x.dtype), keepdims=0)
+            return schedule.constant(nothing).broadcast_to(shape)
+        return schedule.reshape(emit_kept(schedule, view, reduced), shape)
+
+    return computing(emit, kinds)(site, x, axes, **attrs)
 
 
 def _reduction(reduce: Callable[[Array, Shape], Any]) -> Operation:
@@ -212,11 +250,49 @@ def _prepare_arg_max(
     return Native(emit, (x,))
 
 
+def _emit_index(
+    schedule: Schedule, x: View, lowest: bool, axis: int, keepdims: int, select_last_index: int
+) -> View:
+    axis = normal_axis(axis, x.ndim)
+    index = lines.emit_arg_extreme(schedule, x, axis, lowest=lowest, last=bool(select_last_index))
+    return schedule.reshape(index, reduced_shape(x.shape, (axis,), keepdims))
+
+
+def _emit_running_sum(
+    schedule: Schedule, x: View, axis: Array, exclusive: int, reverse: int
+) -> View:
+    along = normal_axis(int(axis.item()), x.ndim)
+    return lines.emit_running_sum(
+        schedule, x, along, exclusive=bool(exclusive), reverse=bool(reverse)
+    )
+
+
 OPERATIONS = {
-    **{name: _reduction(reduce) for name, reduce in _REDUCERS.items()},
+    **{
+        name: replace(
+            _reduction(reduce), floating=_prepare_plain if name in _ON_PLAIN_VALUES else None
+        )
+        for name, reduce in _REDUCERS.items()
+    },
     "ArgMax": Operation(
-        _arg_reduction(np.argmax), _index_shape, (INT64,), _index_axes, integer=_prepare_arg_max
+        _arg_reduction(np.argmax),
+        _index_shape,
+        (INT64,),
+        _index_axes,
+        integer=_prepare_arg_max,
+        floating=computing(functools.partial(_emit_index, lowest=False), NUMBERS, INT64),
     ),
-    "ArgMin": Operation(_arg_reduction(np.argmin), _index_shape, (INT64,), _index_axes),
-    "CumSum": Operation(cumulative_sum, same_shape, arguments=(1,)),
+    "ArgMin": Operation(
+        _arg_reduction(np.argmin),
+        _index_shape,
+        (INT64,),
+        _index_axes,
+        floating=computing(functools.partial(_emit_index, lowest=True), NUMBERS, INT64),
+    ),
+    "CumSum": Operation(
+        cumulative_sum,
+        same_shape,
+        arguments=(1,),
+        floating=computing(_emit_running_sum, "fiu"),
+    ),
 }

@@ -37,7 +37,7 @@ from qnn.ops.pooling import (
     MaxPool1d,
     MaxPool2d,
 )
-from qnn.ops.reductions import Softmax
+from qnn.ops.reductions import LayerNorm, Softmax
 from qnn.ops.resize import Resize
 
 __all__ = [
@@ -62,6 +62,7 @@ __all__ = [
     "GlobalAvgPool",
     "Hardsigmoid",
     "Hardswish",
+    "LayerNorm",
     "LeakyReLU",
     "Linear",
     "MaxPool1d",

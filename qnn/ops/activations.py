@@ -1,4 +1,4 @@
-"""Activations. All but PReLU are a table of 256 results, computed in float64."""
+"""Activations. On a QTensor all but PReLU are a table of 256 results, computed in float64."""
 
 import math
 from typing import Any
@@ -24,9 +24,7 @@ from qnn.tensor import QTensor, as_float32
 class Table(Operator):
     """Without an output scale and zero point, the result keeps the input's where that suits it."""
 
-    elementwise = True
-    keeps_range = False
-    """Whether results lie within the range of the inputs."""
+    elementwise = keeps_floats = needs_scale = True
 
     def __init__(
         self,
@@ -35,8 +33,6 @@ class Table(Operator):
         output_zero_point: int | None = None,
         output_dtype: DTypeLike | None = None,
     ) -> None:
-        if output_scale is None and not self.keeps_range:
-            raise TypeError(f"{type(self).__name__} needs output_scale and output_zero_point")
         self._set_output(output_scale, output_zero_point, output_dtype, optional=True)
         super().__init__()
 
@@ -47,14 +43,15 @@ class Table(Operator):
 
     def emit(self, schedule: Schedule, *inputs: View) -> View:
         (x,), output = inputs, self.quantization(*inputs)
-        assert output is not None
+        if output is None:
+            return super().emit(schedule, x)
         return emit_table(schedule, x, tabulate(self.function, Quantization.of(x), output), output)
 
 
 class Clamp(Table):
     """Limit to the real numbers from `min` to `max`."""
 
-    keeps_range = True
+    needs_scale = False
 
     def __init__(self, min: float | None = None, max: float | None = None, **output: Any) -> None:
         self.min = -math.inf if min is None else arguments.check_number(min, "min")
@@ -86,7 +83,7 @@ class ReLU6(Clamp):
 class Requantize(Table):
     """The same real numbers with another scale, zero point or dtype."""
 
-    keeps_range = True
+    needs_scale = keeps_floats = False
 
     def node(self, *inputs: Shaped) -> HeldNode:
         # Alone, the two conversions would round through float32, as Dequantize and Quantize do.
@@ -96,7 +93,7 @@ class Requantize(Table):
 class LeakyReLU(Table):
     """`x` where it is positive, else `negative_slope * x`."""
 
-    keeps_range = True
+    needs_scale = False
 
     def __init__(self, negative_slope: float = 0.01, **output: Any) -> None:
         self.negative_slope = arguments.check_number(negative_slope, "negative_slope")
@@ -171,21 +168,21 @@ class PReLU(Operator):
     The weight, floats or a QTensor, may have any shape that broadcasts to that of `x`.
     """
 
-    elementwise = True
+    elementwise = keeps_floats = needs_scale = True
 
     def __init__(
         self,
         weight: ArrayLike | QTensor,
         *,
-        output_scale: float,
-        output_zero_point: int,
+        output_scale: float | None = None,
+        output_zero_point: int | None = None,
         output_dtype: DTypeLike | None = None,
     ) -> None:
         real = weight.dequantize() if isinstance(weight, QTensor) else weight
         self.weight = frozen(as_float32(real, "weight"))
         if not np.isfinite(self.weight).all():
             raise ValueError("weight must be finite, but holds NaN or infinity")
-        self._set_output(output_scale, output_zero_point, output_dtype)
+        self._set_output(output_scale, output_zero_point, output_dtype, optional=True)
         super().__init__()
 
     def node(self, *inputs: Shaped) -> HeldNode:

@@ -47,6 +47,10 @@ class Operator(native.OperatorCall):
 
     takes_floats: ClassVar[bool] = False
     """Whether inputs are float32 arrays. A call converts other real arrays; `setup` cannot."""
+    keeps_floats: ClassVar[bool] = False
+    """Whether, without an output scale, it also takes float arrays and then returns floats."""
+    needs_scale: ClassVar[bool] = False
+    """Whether it has no output scale of its own to give the result of a QTensor."""
     arity: ClassVar[int | None] = 1
     """The number of inputs, or None for any."""
     elementwise: ClassVar[bool] = False
@@ -109,13 +113,19 @@ class Operator(native.OperatorCall):
         """Add a call to a traced graph, and return the name of its result."""
         return writer.write(self.node(*(x.example for x in writer.inputs)))
 
+    def _wants_floats(self, inputs: tuple[Any, ...]) -> bool:
+        """Plain integers are no floats here: they are a QTensor's values, passed by mistake."""
+        unscaled = self.keeps_floats and self.output_scale is None and self.output_dtype is None
+        floats = all(isinstance(x, np.ndarray) and x.dtype.kind == "f" for x in inputs)
+        return self.takes_floats or (unscaled and floats)
+
     def _first_call(
         self, inputs: tuple[Any, ...], out: Any, key: object, arrays: tuple[Array, ...]
     ) -> Any:
         """Take a call that has no plan; runtime/calling.pxi takes the others."""
         if (stand_in := _first_stand_in(*inputs, out)) is not None:
             return stand_in.record(self, inputs, out)
-        if self.takes_floats and any(map(_needs_conversion, inputs)):
+        if self._wants_floats(inputs) and any(map(_needs_conversion, inputs)):
             name = f"x of {type(self).__name__}"
             return self(*(as_float32(x, name) for x in inputs), out=out)
         return native.call_program(self, self._plan(key, arrays, inputs, out), key, arrays, out)
@@ -195,11 +205,16 @@ class Operator(native.OperatorCall):
         if not inputs or self.arity not in (None, len(inputs)):
             wanted = str(self.arity or "1 or more")
             raise TypeError(f"{operator} takes {wanted} input(s), got {len(inputs)}")
+        floats = self._wants_floats(inputs)
+        if self.needs_scale and self.output_scale is None and not floats:
+            raise TypeError(
+                f"{operator} needs output_scale and output_zero_point, or else only float arrays"
+            )
         for index, x in enumerate(inputs):
             own = "x" if self.arity == 1 else "ab"[index] if self.arity == 2 else f"input {index}"
             name = f"{own} of {operator}"
-            if not isinstance(x, np.ndarray if self.takes_floats else QTensor):
-                wanted = "a float32 array" if self.takes_floats else "a QTensor (see qnn.quantize)"
+            if not isinstance(x, np.ndarray if floats else QTensor):
+                wanted = "a float32 array" if floats else "a QTensor (see qnn.quantize)"
                 raise TypeError(f"{name} must be {wanted}, got {type(x).__name__}")
             check_shape(x.shape, name)
             if isinstance(x, np.ndarray):

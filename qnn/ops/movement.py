@@ -27,6 +27,7 @@ class Concat(Operator):
     """
 
     arity = None
+    keeps_floats = True
 
     def __init__(
         self,
@@ -92,6 +93,8 @@ class Pad(Operator):
 
     The constant mode pads with the real number `value`, rounded to the input's scale.
     """
+
+    keeps_floats = True
 
     def __init__(self, padding: Padding, value: float = 0.0, mode: str = "constant") -> None:
         if mode not in PAD_MODES:

@@ -1,6 +1,6 @@
-"""Softmax: an operator that looks along one whole axis."""
+"""Softmax and LayerNorm: operators that look along whole axes."""
 
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from qnn.arrays import MAX_RANK
 from qnn.kernels.output import Quantization
@@ -9,13 +9,16 @@ from qnn.ops.arguments import Shaped
 from qnn.ops.base import Operator
 from qnn.ops.node import HeldNode
 from qnn.runtime.view import INT8, View
+from qnn.tensor import as_float32
 
 
 class Softmax(Operator):
     """`exp(x) / sum(exp(x))` along `dim`.
 
-    Unless told otherwise, the result has scale 1 / 256, and its dtype's lowest value stands for 0.
+    Unless told otherwise, a QTensor's result has scale 1 / 256, and its lowest value stands for 0.
     """
+
+    keeps_floats = True
 
     def __init__(
         self,
@@ -37,3 +40,32 @@ class Softmax(Operator):
 
     def node(self, *inputs: Shaped) -> HeldNode:
         return HeldNode("Softmax", attrs={"axis": arguments.check_dim(self.dim, inputs[0], self)})
+
+
+class LayerNorm(Operator):
+    """`(x - mean) / sqrt(variance + eps) * weight + bias` of floats, over the axes of `weight`."""
+
+    takes_floats = True
+
+    def __init__(self, weight: ArrayLike, bias: ArrayLike | None = None, eps: float = 1e-5) -> None:
+        self.weight = arguments.frozen(as_float32(weight, "weight"))
+        self.bias = None if bias is None else arguments.frozen(as_float32(bias, "bias"))
+        self.eps = arguments.check_number(eps, "eps")
+        if not self.weight.ndim:
+            raise ValueError("weight must have the shape of the last axes of x, got one number")
+        if self.bias is not None and self.bias.shape != self.weight.shape:
+            raise ValueError(
+                f"bias must have weight's shape {self.weight.shape}, got {self.bias.shape}"
+            )
+        if self.eps < 0:
+            raise ValueError(f"eps must not be negative, got {eps}")
+        super().__init__()
+
+    def node(self, *inputs: Shaped) -> HeldNode:
+        (x,), axis = inputs, -self.weight.ndim
+        if x.shape[axis:] != self.weight.shape:
+            raise ValueError(
+                f"x of LayerNorm must end in weight's shape {self.weight.shape}, got {x.shape}"
+            )
+        constants = (self.weight,) if self.bias is None else (self.weight, self.bias)
+        return HeldNode("LayerNormalization", constants, {"axis": axis, "epsilon": self.eps})

@@ -270,7 +270,6 @@ def test_dynamic_linear_is_the_operator():
     [
         ("Resize", ["", np.float32([1, 1, 2, 2])], {"mode": "cubic"}, "cubic"),
         ("Resize", ["", np.float32([1, 1, 1, 0.5])], {"mode": "linear", "antialias": 1}, "anti"),
-        ("Div", [np.float32([1, 0, 2, 3])], {}, "finite"),
     ],
 )
 def test_what_no_kernel_covers_runs_in_numpy(op, arguments, attrs, reason):
@@ -297,4 +296,4 @@ def test_any_axes_may_be_resized(scales):
 
 def test_a_float_result_keeps_a_pad_value_that_the_scale_lacks():
     net = Net()
-    net.check(net.add("Pad", net.input(3), ints(1, 1), np.float32(1e6)), falls_back="express")
+    net.check(net.add("Pad", net.input(3), ints(1, 1), np.float32(1e6)))

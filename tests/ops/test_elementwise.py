@@ -173,7 +173,6 @@ def test_empty_inputs():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: ops.Sigmoid(), TypeError, "needs output_scale"),
         (lambda: ops.Clamp(2, 1), ValueError, "min must not exceed max"),
         (lambda: ops.LeakyReLU("steep"), TypeError, "negative_slope"),
         (lambda: ops.ELU(math.nan, **OUTPUT), ValueError, "alpha"),

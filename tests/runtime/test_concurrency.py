@@ -14,7 +14,6 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 import qnn
-from qnn import _kernels
 from qnn.kernels.winograd import winograd
 from qnn.runtime import link, native, settings
 from tests.support.layers import assert_same

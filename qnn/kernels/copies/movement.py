@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from qnn.arrays import Pairs
+from qnn.arrays import Pairs, Shape
+from qnn.kernels.rows.maps import known_number
 from qnn.runtime import native
 from qnn.runtime.schedule import Schedule
 from qnn.runtime.view import View, loop_nest
@@ -69,10 +70,38 @@ def emit_shuffle(schedule: Schedule, x: View, groups: int) -> View:
 
 
 def emit_constant_pad(schedule: Schedule, x: View, widths: Pairs, fill: int) -> View:
-    """Pad an 8-bit view with an integer, and keep its memory order."""
+    """Pad an 8-bit view with an integer, or any view with 0, and keep its memory order."""
     order, byte = x.order, (fill + 128 * x.flipped) % 256
     padded = schedule.pad(x.transpose(order), [widths[axis] for axis in order], byte)
     return padded.transpose(np.argsort(order).tolist())
+
+
+def emit_value_pad(schedule: Schedule, x: View, widths: Pairs, value: View | None) -> View:
+    """Pad a view of any type with the one element of `value`, or else with 0."""
+    if value is None or (known_number(value) == 0 and not any(value.buffer.constant.tobytes())):
+        return emit_constant_pad(schedule, x, widths, 0)
+    x, value = _stored_alike(schedule, (x, schedule.reshape(value, ())))
+    shape = tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True))
+    inside = result = schedule.new_like(x, shape, x.order)
+    for axis in x.order:
+        (before, after), size = widths[axis], x.shape[axis]
+        for border in (_cut(inside, axis, 0, before), _cut(inside, axis, before + size, after)):
+            schedule.copy_into(border, value.broadcast_to(border.shape))
+        inside = _cut(inside, axis, before, size)
+    schedule.copy_into(inside, x)
+    return result
+
+
+def emit_tile(schedule: Schedule, x: View, counts: Shape) -> View:
+    """Repeat a view along each axis, and keep its memory order."""
+    shape = tuple(count * size for count, size in zip(counts, x.shape, strict=True))
+    repeated = replace(
+        x,
+        shape=tuple(n for pair in zip(counts, x.shape, strict=True) for n in pair),
+        strides=tuple(n for stride in x.strides for n in (0, stride)),
+    )
+    order = [2 * axis + inner for axis in x.order for inner in (0, 1)]
+    return schedule.reshape(schedule.copy(repeated, order), shape)
 
 
 def emit_repeating_pad(schedule: Schedule, x: View, widths: Pairs, mode: str) -> View:

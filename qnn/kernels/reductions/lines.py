@@ -12,7 +12,7 @@ import numpy as np
 
 from qnn.arrays import DType, Shape
 from qnn.kernels.rows.arithmetic import emit_binary
-from qnn.kernels.rows.maps import emit_cast, emit_floats, emit_where, number
+from qnn.kernels.rows.maps import emit_cast, emit_floats, emit_where, joint_shape, number
 from qnn.runtime import native
 from qnn.runtime.schedule import Schedule
 from qnn.runtime.sizes import is_free
@@ -72,7 +72,7 @@ def emit_rows(
 
 
 def emit_reduction(
-    schedule: Schedule, name: str, x: View, axes: Sequence[int], *, mean: bool = False
+    schedule: Schedule, x: View, axes: Sequence[int], name: str, *, mean: bool = False
 ) -> View:
     """Keep the sorted `axes` at size 1. `name` is sum, sum_squares, highest or lowest."""
     if x.dtype != FLOAT32:
@@ -130,10 +130,10 @@ def emit_softmax(schedule: Schedule, x: View, axis: int, *, logarithm: bool = Fa
     order, across = x.order, x.strides[axis] != 4
     if not across:
         x = schedule.copy(x, [axis, *(each for each in order if each != axis)])
-    below = emit_binary(schedule, "subtract", x, emit_reduction(schedule, "highest", x, [axis]))
+    below = emit_binary(schedule, "subtract", x, emit_reduction(schedule, x, [axis], "highest"))
     powers = emit_floats(schedule, "exp", below)
     share = emit_floats(
-        schedule, "divide_number", emit_reduction(schedule, "sum", powers, [axis]), 1
+        schedule, "divide_number", emit_reduction(schedule, powers, [axis], "sum"), 1
     )
     result = emit_binary(schedule, "multiply", powers, share)
     return result if across else schedule.copy(result, order)
@@ -144,15 +144,16 @@ def emit_norm(
 ) -> View:
     """Run layer_norm or rms_norm over the axes from `axis` on, with a scale and perhaps a bias."""
     axes, shape = range(axis, x.ndim), x.shape[axis:]
-    lines = []
-    for each in weights:
-        own = each.shape[-len(shape) :]
-        if each.size != math.prod(own) or any(
-            n not in (1, size) for n, size in zip(own[::-1], shape[::-1], strict=False)
-        ):
-            raise ValueError(f"a weight of shape {each.shape} does not fit the axes {shape} of x")
-        lines.append(schedule.contiguous(schedule.reshape(each, own).broadcast_to(shape)))
-    return emit_rows(schedule, kernel, x, axes, *lines, passes=3, epsilon=epsilon)
+    if joint_shape(x, *weights) != x.shape:
+        raise ValueError("its scale and bias do not broadcast to the shape of x")
+    if any(n != 1 for each in weights for n in each.shape[: -len(shape)]):  # they differ by row
+        x = emit_norm(schedule, kernel, x, axis, epsilon, number(schedule, 1))
+        for name, each in zip(("multiply", "add"), weights, strict=False):
+            x = emit_binary(schedule, name, x, each)
+        return x
+    lines = (schedule.reshape(each, each.shape[-len(shape) :]) for each in weights)
+    dense = [schedule.contiguous(each.broadcast_to(shape)) for each in lines]
+    return emit_rows(schedule, kernel, x, axes, *dense, passes=3, epsilon=epsilon)
 
 
 def emit_group_norm(
@@ -166,9 +167,9 @@ def emit_group_norm(
     grouped = schedule.reshape(x, (batch, *per_channel[:2], *spatial))
 
     def group_mean(name: str, values: View) -> View:
-        means = emit_reduction(schedule, name, values, range(3, values.ndim), mean=True)
+        means = emit_reduction(schedule, values, range(3, values.ndim), name, mean=True)
         return (
-            means if groups == channels else emit_reduction(schedule, "sum", means, [2], mean=True)
+            means if groups == channels else emit_reduction(schedule, means, [2], "sum", mean=True)
         )
 
     def by_channel(values: View) -> View:
@@ -189,8 +190,8 @@ def emit_group_norm(
 def emit_length(schedule: Schedule, x: View, axes: Sequence[int], p: int) -> View:
     """Return the L1 or the L2 norm."""
     if p == 1:
-        return emit_reduction(schedule, "sum", emit_floats(schedule, "magnitude", x), axes)
-    return emit_floats(schedule, "sqrt", emit_reduction(schedule, "sum_squares", x, axes))
+        return emit_reduction(schedule, emit_floats(schedule, "magnitude", x), axes, "sum")
+    return emit_floats(schedule, "sqrt", emit_reduction(schedule, x, axes, "sum_squares"))
 
 
 def emit_unit_length(schedule: Schedule, x: View, axis: int, p: int) -> View:
@@ -204,8 +205,8 @@ def emit_unit_length(schedule: Schedule, x: View, axis: int, p: int) -> View:
 def emit_log_sum_exp(schedule: Schedule, x: View, axes: Sequence[int]) -> View:
     # A finite peak keeps infinity minus infinity out.
     peak = emit_floats(
-        schedule, "clip", emit_reduction(schedule, "highest", x, axes), -_LARGEST, _LARGEST
+        schedule, "clip", emit_reduction(schedule, x, axes, "highest"), -_LARGEST, _LARGEST
     )
     powers = emit_floats(schedule, "exp", emit_binary(schedule, "subtract", x, peak))
-    total = emit_floats(schedule, "log", emit_reduction(schedule, "sum", powers, axes))
+    total = emit_floats(schedule, "log", emit_reduction(schedule, powers, axes, "sum"))
     return emit_binary(schedule, "add", total, peak)

@@ -57,7 +57,9 @@ def emit_logic(schedule: Schedule, name: str, *inputs: View) -> View:
     return emit_map(schedule, f"{name}_bool", BOOL, *inputs)
 
 
-def emit_clip(schedule: Schedule, x: View, low: View | None, high: View | None) -> View:
+def emit_clip(
+    schedule: Schedule, x: View, low: View | None = None, high: View | None = None
+) -> View:
     p = -math.inf if low is None else known_number(low)
     q = math.inf if high is None else known_number(high)
     if x.dtype == FLOAT32 and p is not None and q is not None and p <= q:
@@ -91,33 +93,27 @@ def emit_sign(schedule: Schedule, x: View) -> View:
     return emit_clip(schedule, x, number(schedule, -1, x.dtype), number(schedule, 1, x.dtype))
 
 
-def emit_integer_modulus(schedule: Schedule, a: View, b: View, like_dividend: bool) -> View:
-    if not like_dividend:
-        return emit_binary(schedule, "modulo", a, b)
-    sizes = emit_magnitude(schedule, a), emit_magnitude(schedule, b)
-    rest = emit_binary(schedule, "modulo", *sizes)
-    return emit_binary(schedule, "multiply", rest, emit_sign(schedule, a))
-
-
 def emit_is_nan(schedule: Schedule, x: View) -> View:
     return emit_logic(schedule, "not", emit_binary(schedule, "equal", x, x))
 
 
-def emit_is_infinite(schedule: Schedule, x: View, negative: bool, positive: bool) -> View:
-    below = emit_binary(schedule, "equal", x, -math.inf if negative else math.nan)
-    above = emit_binary(schedule, "equal", x, math.inf if positive else math.nan)
+def emit_is_infinite(
+    schedule: Schedule, x: View, detect_negative: int, detect_positive: int
+) -> View:
+    below = emit_binary(schedule, "equal", x, -math.inf if detect_negative else math.nan)
+    above = emit_binary(schedule, "equal", x, math.inf if detect_positive else math.nan)
     return emit_logic(schedule, "or", below, above)
 
 
-def emit_threshold(schedule: Schedule, x: View, threshold: float) -> View:
-    above = emit_binary(schedule, "less", number(schedule, threshold), x)
+def emit_threshold(schedule: Schedule, x: View, alpha: float) -> View:
+    above = emit_binary(schedule, "less", number(schedule, alpha), x)
     return emit_where(schedule, above, x, number(schedule, 0))
 
 
 def emit_celu(schedule: Schedule, x: View, alpha: float) -> View:
     curve = emit_floats(schedule, "expm1", emit_binary(schedule, "divide", x, alpha))
     curve = emit_binary(schedule, "multiply", curve, alpha)
-    return emit_where(schedule, emit_binary(schedule, "less", x, 0), curve, x)
+    return emit_where(schedule, emit_binary(schedule, "at_most", number(schedule, 0), x), x, curve)
 
 
 def emit_softsign(schedule: Schedule, x: View) -> View:

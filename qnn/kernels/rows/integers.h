@@ -28,22 +28,23 @@
            result;                          \
          }))
 
-// As in NumPy, results wrap around, and a divisor of 0 gives 0. Division rounds toward zero, and a
-// modulus has the divisor's sign.
-#define ARITHMETIC(type)                                                \
-  OF_TWO(add_##type, u##type##_t, u##type##_t, x + y)                   \
-  OF_TWO(subtract_##type, u##type##_t, u##type##_t, x - y)              \
-  OF_TWO(multiply_##type, u##type##_t, u##type##_t, (x * y))            \
-  OF_TWO(divide_##type, type##_t, type##_t,                             \
-         y == -1 ? (type##_t)(0 - (u##type##_t)x)                       \
-         : y     ? x / y                                                \
-                 : 0)                                                   \
-  OF_TWO(modulo_##type, type##_t, type##_t,                             \
-         y == -1 || !y || !(x % y) ? 0 : x % y + ((x ^ y) < 0 ? y : 0)) \
-  OF_TWO(minimum_##type, type##_t, type##_t, x < y ? x : y)             \
-  OF_TWO(maximum_##type, type##_t, type##_t, x > y ? x : y)             \
-  OF_TWO(equal_##type, uint8_t, type##_t, x == y)                       \
-  OF_TWO(less_##type, uint8_t, type##_t, x < y)                         \
+// As in NumPy, results wrap around, and a divisor of 0 gives 0. Division rounds toward zero, so a
+// remainder has the dividend's sign; a modulus has the divisor's.
+#define ARITHMETIC(type)                                                  \
+  OF_TWO(add_##type, u##type##_t, u##type##_t, x + y)                     \
+  OF_TWO(subtract_##type, u##type##_t, u##type##_t, x - y)                \
+  OF_TWO(multiply_##type, u##type##_t, u##type##_t, (x * y))              \
+  OF_TWO(divide_##type, type##_t, type##_t,                               \
+         y == -1 ? (type##_t)(0 - (u##type##_t)x)                         \
+         : y     ? x / y                                                  \
+                 : 0)                                                     \
+  OF_TWO(modulo_##type, type##_t, type##_t,                               \
+         y == -1 || !y || !(x % y) ? 0 : x % y + ((x ^ y) < 0 ? y : 0))   \
+  OF_TWO(remainder_##type, type##_t, type##_t, y == -1 || !y ? 0 : x % y) \
+  OF_TWO(minimum_##type, type##_t, type##_t, x < y ? x : y)               \
+  OF_TWO(maximum_##type, type##_t, type##_t, x > y ? x : y)               \
+  OF_TWO(equal_##type, uint8_t, type##_t, x == y)                         \
+  OF_TWO(less_##type, uint8_t, type##_t, x < y)                           \
   OF_TWO(at_most_##type, uint8_t, type##_t, x <= y)
 
 ARITHMETIC(int32)

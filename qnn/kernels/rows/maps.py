@@ -112,10 +112,6 @@ def emit_cast(schedule: Schedule, x: View, dtype: DType) -> View:
     return emit_cast(schedule, x, dtype)
 
 
-def widened(schedule: Schedule, x: View) -> View:
-    return emit_cast(schedule, x, WORKING_TYPES[x.dtype])
-
-
 def emit_where(schedule: Schedule, condition: View, a: View, b: View) -> View:
     if a.flipped != b.flipped:
         a, b = schedule.unsigned(a), schedule.unsigned(b)

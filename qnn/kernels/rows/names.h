@@ -22,7 +22,7 @@
 #define QNN_INTEGER_ARITHMETIC(X, type, code) \
   X(add_##type, code code code) X(subtract_##type, code code code) \
   X(multiply_##type, code code code) X(divide_##type, code code code) \
-  X(modulo_##type, code code code) \
+  X(modulo_##type, code code code) X(remainder_##type, code code code) \
   X(minimum_##type, code code code) X(maximum_##type, code code code) \
   X(equal_##type, "?" code code) X(less_##type, "?" code code) X(at_most_##type, "?" code code)
 

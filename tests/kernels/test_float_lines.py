@@ -1,0 +1,183 @@
+"""Operations along axes: near float64, and the same bytes in any layout, batch and team."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import qnn
+from qnn.graph.ir import Graph, TensorInfo
+from tests.support.single_nodes import (
+    Fed,
+    assert_same_bytes,
+    graph_of,
+    in_float64,
+    in_numpy,
+    like_portable,
+    natively,
+)
+
+F = np.float32
+SHAPE = (3, 12, 25, 43)
+rng = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return rng.standard_normal(shape, F)
+
+
+def stored_as(x, order):
+    return np.ascontiguousarray(x.transpose(order)).transpose(np.argsort(order))
+
+
+CASES = [
+    *(
+        (f"Reduce{kind}", [np.array(axes)], {"keepdims": len(axes) % 2})
+        for kind in ("Sum", "Mean", "Max", "Min", "L1", "L2", "SumSquare", "LogSumExp")
+        for axes in ([1], [3, 2], [-1, 1, 2])
+    ),
+    ("ReduceSum", [np.array([1, 3])], {}),
+    ("GlobalAveragePool", [], {}),
+    ("GlobalMaxPool", [], {}),
+    *((op, [], {"axis": axis}) for op in ("Softmax", "LogSoftmax") for axis in (1, 2, -1)),
+    *(("LpNormalization", [], {"axis": 1, "p": p}) for p in (1, 2)),
+    ("LayerNormalization", [normal(43), normal(43)], {}),
+    ("LayerNormalization", [normal(43)], {"axis": 2, "epsilon": 0.1}),
+    ("RMSNormalization", [normal(25, 43)], {"axis": -2}),
+    ("GroupNormalization", [normal(12), normal(12)], {"num_groups": 3}),
+    ("InstanceNormalization", [normal(12), normal(12)], {}),
+    ("BatchNormalization", [normal(12), normal(12), normal(12), np.exp(normal(12))], {}),
+    *(("CumSum", [np.array(2)], {"exclusive": n % 2, "reverse": n // 2}) for n in range(4)),
+]
+
+
+@pytest.mark.parametrize(("op", "constants", "attrs"), CASES)
+def test_no_layout_batch_or_team_changes_a_byte(isa, threaded, op, constants, attrs):
+    x = normal(*SHAPE) + 1
+    found, exact = (
+        like_portable(op, Fed(x), *constants, **attrs),
+        in_float64(op, Fed(x), *constants, **attrs),
+    )
+    assert np.abs(found - exact).max() <= 1e-6 * np.abs(exact).max()
+    for threads, order in enumerate([(0, 2, 3, 1), (3, 2, 1, 0), (0, 1, 2, 3)], 2):
+        moved = natively(op, Fed(stored_as(x, order)), *constants, threads=threads, **attrs)
+        assert_same_bytes(moved, found)
+    assert_same_bytes(natively(op, Fed(x[1:2]), *constants, **attrs), found[1:2])
+
+
+@pytest.mark.parametrize(("op", "constants", "attrs"), CASES[1::2])
+def test_nan_infinities_and_subnormals(isa, op, constants, attrs):
+    x = normal(6, *SHAPE[1:])
+    x[0, 3, 4, 5], x[1, 11, 24, 42], x[2, 0, 0, 0] = -np.nan, np.inf, -np.inf
+    x[3, 2, 2, 1:3] = np.inf, -np.inf
+    x[4], x[5] = x[4] * F(1e-40), -0.0
+    found = like_portable(op, Fed(x), *constants, **attrs)
+    assert_same_bytes(natively(op, Fed(stored_as(x, (0, 2, 3, 1))), *constants, **attrs), found)
+    np.testing.assert_allclose(found, in_numpy(op, Fed(x), *constants, **attrs), 1e-4, 1e-4)
+    assert (found[np.isnan(found)].view(np.uint32) == 0x7FC00000).all()
+
+
+def test_a_sum_follows_the_documented_order(isa):
+    x = normal(1500)
+    total = F(0)
+    for section in np.pad(x, (0, 36)).reshape(3, 32, 16):
+        lanes = sum(section, np.zeros(16, F))
+        for half in (8, 4, 2, 1):
+            lanes = lanes[:half] + lanes[half:]
+        total += lanes[0]
+    assert natively("ReduceSum", Fed(x)).item() == total
+
+
+def test_a_long_sum_of_equal_terms_stays_accurate():
+    x = Fed(np.full(1 << 20, 0.1, F))
+    assert natively("ReduceMean", x).item() == pytest.approx(0.1, 3e-5)
+
+
+def test_masked_padding_does_not_change_a_softmax(isa):
+    for length in (1, 2, 15, 16, 17, 100, 513):
+        x = normal(3, length)
+        padded = np.pad(x, [(0, 0), (0, 40)], constant_values=np.finfo(F).min)
+        found = natively("Softmax", Fed(padded))
+        assert_same_bytes(found[:, :length], natively("Softmax", Fed(x)))
+        assert not found[:, length:].any()
+
+
+def test_log_softmax_keeps_the_digits_of_a_near_certainty():
+    x = Fed(F([[30, 0, 1]]))
+    np.testing.assert_allclose(natively("LogSoftmax", x), in_float64("LogSoftmax", x), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [F, np.float16, np.int32, np.int64])
+@pytest.mark.parametrize("op", ["ArgMax", "ArgMin"])
+def test_the_index_of_an_extreme_with_ties_and_nan(isa, op, dtype):
+    x = rng.integers(-9, 9, (5, 7, 37)).astype(dtype)
+    if x.dtype.kind == "f":
+        x[0, 3, 20], x[0, 3, 36], x[1], x[2] = np.nan, np.nan, -np.inf, np.inf
+    for axis in (0, 1, -1):
+        attrs = {"axis": axis, "keepdims": axis % 2, "select_last_index": int(axis < 0)}
+        assert_same_bytes(natively(op, Fed(x), **attrs), in_numpy(op, Fed(x), **attrs))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int32, np.int64])
+def test_reductions_and_running_sums_of_integers(dtype):
+    x = Fed(rng.integers(0, 99, (3, 4, 5)).astype(dtype))
+    for op in ("ReduceSum", "ReduceMax", "ReduceMin", "CumSum"):
+        assert_same_bytes(natively(op, x, np.array([1])), in_numpy(op, x, np.array([1])))
+
+
+@pytest.mark.parametrize("op", ["ReduceSum", "ReduceMean", "ReduceMax"])
+def test_reducing_nothing(op):
+    x, axes = Fed(normal(3, 0, 2)), np.array([1])
+    np.testing.assert_array_equal(natively(op, x, axes), in_numpy(op, x, axes), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [F, np.float16, np.int8, np.int64, np.bool_, np.float64])
+def test_copies_of_any_type(threaded, dtype):
+    x = (9 * normal(2, 5, 6, 7)).astype(dtype)
+    indices = Fed(rng.integers(-5, 5, (2, 3)))
+    for layout in (Fed(x), Fed(stored_as(x, (0, 2, 3, 1)))):
+        for op, inputs, attrs in [
+            *(("Gather", (layout, indices), {"axis": axis}) for axis in (1, -1)),
+            ("Gather", (layout, np.array(-1)), {"axis": 2}),
+            ("Gather", (x[0], Fed(np.array([4, 0], np.int32))), {}),
+            ("GatherElements", (layout, Fed(rng.integers(-6, 6, (2, 4, 9, 7)))), {"axis": 2}),
+            ("Concat", (layout, x[:, :2], layout), {"axis": 1}),
+            ("Tile", (layout, np.array([1, 3, 1, 2])), {}),
+            ("Pad", (layout, np.array([0, 1, 2, -1, 1, 0, 3, 2])), {}),
+            ("Pad", (layout, np.array([0, 1, 2, 0, 1, 0, 3, 2]), dtype(3)), {}),
+            ("Pad", (layout, np.array([0, 0, 2, 1, 0, 0, 3, 2])), {"mode": "reflect"}),
+        ]:
+            found = natively(op, *inputs, threads=3, **attrs)
+            assert_same_bytes(found, in_numpy(op, *inputs, **attrs))
+
+
+@pytest.mark.parametrize("index", [5, -6, 2**62])
+def test_an_index_out_of_range_is_an_error(index):
+    model = qnn.Model(graph_of("Gather", normal(5, 3), Fed(np.array([0, 1])))[0], strict=True)
+    with pytest.raises(qnn.ModelError, match="out of range for axis 0, which has 5 elements"):
+        model(np.array([0, index]))
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_an_embedding_dequantizes_only_the_rows_that_it_reads(axis, dtype):
+    table, ids = rng.integers(0, 256, (3000, 40)).astype(dtype), rng.integers(0, 3000, (2, 9))
+    shape = () if axis is None else table.shape[axis]
+    scale, zero_point = (
+        np.exp(rng.standard_normal(shape)).astype(F),
+        rng.integers(0, 99, shape).astype(dtype),
+    )
+    graph = Graph(
+        [TensorInfo("ids", (None, None), ids.dtype)], [TensorInfo("y", None, np.dtype(F))]
+    )
+    real = graph.add("DequantizeLinear", table, scale, zero_point, axis=axis or 0)
+    graph.add("Gather", real, "ids", output="y")
+    model = qnn.Model(graph, strict=True)
+    tracemalloc.start()
+    found = model(ids)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3 * table.size
+    assert_same_bytes(
+        found, in_numpy("DequantizeLinear", table, scale, zero_point, axis=axis or 0)[ids]
+    )

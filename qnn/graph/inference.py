@@ -58,32 +58,37 @@ def infer(node: Node, inputs: Sequence[TensorType | None]) -> list[TensorType]:
     return results
 
 
-def _declared(info: TensorInfo, batch: int | None) -> TensorType:
-    if info.shape is None:
-        return TensorType(info.dtype)
-    dims = [size if isinstance(size, int) else unknown() for size in info.shape]
-    return TensorType(info.dtype, tuple(dims if batch is None else [batch, *dims[1:]]))
-
-
 class Types:
     """Answers for a graph that may still be growing, visiting each node once."""
 
     def __init__(self, graph: Graph, batch: int | None = None) -> None:
         """A `batch` takes the place of the first size of every input."""
         self._graph, self._visited = graph, 0
-        self._known = {info.name: _declared(info, batch) for info in graph.inputs}
+        self._known = {info.name: self._declared(info, batch) for info in graph.inputs}
 
     def __getitem__(self, name: str) -> TensorType:
         for node in self._graph.nodes[self._visited :]:
             if node.op in OPERATIONS:
-                inputs = [self._lookup(each) if each else None for each in node.inputs]
-                self._known.update(zip(node.outputs, infer(node, inputs), strict=True))
+                self._visit(node)
         self._visited = len(self._graph.nodes)
         return self._lookup(name)
 
     def of_next(self, node: Node) -> TensorType:
         """Return the type of the first result of a node that is not in the graph yet."""
         return infer(node, [self[name] if name else None for name in node.inputs])[0]
+
+    def _declared(self, info: TensorInfo, batch: int | None) -> TensorType:
+        if info.shape is None:
+            return TensorType(info.dtype)
+        dims = [n if isinstance(n, int) else self._free_size(info, n) for n in info.shape]
+        return TensorType(info.dtype, tuple(dims if batch is None else [batch, *dims[1:]]))
+
+    def _free_size(self, info: TensorInfo, size: str | None) -> int:
+        return unknown()
+
+    def _visit(self, node: Node) -> None:
+        inputs = [self._lookup(name) if name else None for name in node.inputs]
+        self._known.update(zip(node.outputs, infer(node, inputs), strict=True))
 
     def _lookup(self, name: str) -> TensorType:
         if (constant := self._graph.constants.get(name)) is not None:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -84,6 +85,11 @@ def is_known(sizes: Iterable[Any]) -> bool:
     return not any(isinstance(size, Unknown) for size in sizes)
 
 
+def may_differ(a: Any, b: Any) -> bool:
+    """Unlike `!=`, this is true unless the sizes are certainly equal."""
+    return not operator.eq(a, b)
+
+
 def depends_on(sizes: Iterable[Any], source: int) -> bool:
     return not _sources(sizes).isdisjoint(_sources([source]))
 
@@ -94,6 +100,28 @@ def quotient(whole: Any, part: Any) -> int | None:
     if not b or a % b or (below and Counter(below) - Counter(above)):
         return None
     return _product(a // b, (Counter(above) - Counter(below)).elements())  # type: ignore[no-any-return]
+
+
+class Equations:
+    """Products that are taken for equal, as far as each gives one unknown size by the others."""
+
+    def __init__(self) -> None:
+        self._solved: dict[_Symbol, int] = {}
+
+    def solve(self, size: Any) -> Any:
+        while isinstance(size, Unknown) and not self._solved.keys().isdisjoint(size.symbols):
+            factors = (self._solved.get(each, _product(1, [each])) for each in size.symbols)
+            size = size.factor * math.prod(factors)
+        return size
+
+    def add(self, a: Any, b: Any) -> None:
+        (p, first), (q, second) = _parts(self.solve(a)), _parts(self.solve(b))
+        left, right = Counter(first) - Counter(second), Counter(second) - Counter(first)
+        for lone, factor, other in ((right, q, (p, left)), (left, p, (q, right))):
+            value = quotient(_product(other[0], other[1].elements()), factor)
+            if lone.total() == 1 and value is not None:
+                self._solved[next(iter(lone))] = value
+                return
 
 
 def computed(function: Callable[..., int], *sizes: Any) -> int:

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,8 @@ from packaging.version import Version
 import qnn
 from qnn import backend
 from qnn.formats.onnx_import import CONVERTERS
+from qnn.graph.inference import Types
+from qnn.graph.interpreter import run_graph
 from qnn.operations.dtypes import DTYPES
 from tests.support.onnx_models import assert_like_onnxruntime, bytes_, floats, make_model, one_node
 
@@ -50,10 +53,27 @@ def as_array(value):
     return onnx.numpy_helper.to_array(value) if is_proto else np.asarray(value)
 
 
+def check_inferred_types(graph, feeds):
+    """What is said of a tensor at load must be true of it, with fixed sizes and with free ones."""
+    free = [replace(x, shape=x.shape and (None,) * len(x.shape)) for x in graph.inputs]
+    claims = Types(graph), Types(replace(graph, inputs=free))
+
+    def observe(node, inputs, outputs):
+        for name, y in zip(node.outputs, outputs, strict=True):
+            for claim in (types[name] for types in claims if name):
+                assert claim.dtype == y.dtype, node
+                assert claim.dims is None or claim.ndim == y.ndim, node
+                assert not any(a != b for a, b in zip(claim.dims or (), y.shape, strict=False)), node
+
+    run_graph(graph, feeds, observe)
+
+
 def check_case(case):
     prepared = backend.prepare(case.model)
     for inputs, outputs in case.data_sets:
         inputs = [as_array(value) for value in inputs]
+        graph = prepared.model.graph
+        check_inferred_types(graph, {x.name: y for x, y in zip(graph.inputs, inputs, strict=True)})
         if case.name == DISPUTED:
             assert_like_onnxruntime(case.model, {"x": inputs[0]})
             continue

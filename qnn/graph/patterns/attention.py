@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qnn.arrays import Array
+from qnn.arrays import Array, Shape
 from qnn.graph.ir import Graph, Node
 from qnn.graph.patterns.finder import Finder
 from qnn.graph.patterns.layouts import MOVES, Layout, runs
 from qnn.graph.patterns.masks import Masks, Selection
-from qnn.graph.sizes import Dims, quotient
 from qnn.operations import ELEMENTWISE, MISFITS, evaluate
+from qnn.shapes.types import may_differ, quotient
 
 _LONGEST_CHAIN = 16
 # In float32, adding any score to so low a number leaves it as it is: to add it is to select it.
@@ -137,7 +137,7 @@ def _chain(finder: Finder, name: str) -> Iterator[tuple[str, Layout, float]]:
             return
 
 
-def _source(finder: Finder, name: str, shape: Dims, transposed: bool = False) -> _Source | None:
+def _source(finder: Finder, name: str, shape: Shape, transposed: bool = False) -> _Source | None:
     """Find what (batch, heads, length, size) or (batch * heads, length, size) was split from."""
     best = None
     size = shape[-2 if transposed else -1]
@@ -163,7 +163,7 @@ def _replace(finder: Finder, masks: Masks, last: Node, scores: _Scores) -> None:
     q, k, v, result = (sizes.shape(name) or () for name in (query, key, value, last.output))
     if not len(q) == len(k) == len(v) == len(result):
         return
-    if not q[:-2] == k[:-2] == v[:-2] == result[:-2] or result[-2] != q[-2]:
+    if not q[:-2] == k[:-2] == v[:-2] == result[:-2] or may_differ(result[-2], q[-2]):
         return  # One of them is broadcast.
     masked_by = [each if isinstance(each, str) else each.condition for each in scores.masks]
     sources = _source(finder, query, q), _source(finder, key, k, True), _source(finder, value, v)

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qnn.arrays import Array
+from qnn.arrays import Array, Shape
 from qnn.graph.ir import Node
 from qnn.graph.patterns.algebra import Formula, NoFormula
 from qnn.graph.patterns.finder import Finder
-from qnn.graph.sizes import Dims, product
 from qnn.operations import ELEMENTWISE, MISFITS, MOVEMENT
 from qnn.shapes.geometry import normal_axes
+from qnn.shapes.types import may_differ
 
 _MOST_NODES = 48
 
@@ -192,17 +192,17 @@ class _FunctionsOf:
     def _number(self, name: str) -> float:
         return float(self._finder.graph.constants[name].item())
 
-    def _is_aligned(self, shape: Dims | None) -> bool:
+    def _is_aligned(self, shape: Shape | None) -> bool:
         """Say whether a tensor has a value for each element or each row, in its right place."""
         if shape is None or self._shape is None:
             return False
         padded = (*(1 for _ in self._shape[len(shape) :]), *shape)
         return padded in (self._shape, self._of_rows())
 
-    def _of_rows(self) -> Dims:
+    def _of_rows(self) -> Shape:
         return tuple(1 if axis == self._axis else n for axis, n in enumerate(self._shape or ()))
 
-    def _operand(self, name: str, result: Dims | None) -> Formula:
+    def _operand(self, name: str, result: Shape | None) -> Formula:
         """Return an input of an element-wise node whose result has the given shape."""
         if name in self._formulas:
             shape = self._finder.sizes.shape(name)
@@ -247,7 +247,7 @@ class _FunctionsOf:
             raise NoFormula
         rank, constants = len(self._shape), self._finder.graph.constants
         axes = range(2, rank) if node.op == "GlobalAveragePool" else constants[node.inputs[1]]
-        (axis,) = (axis for axis in normal_axes(axes, rank) if self._shape[axis] != 1)
+        (axis,) = (axis for axis in normal_axes(axes, rank) if may_differ(self._shape[axis], 1))
         if self._axis not in (-1, axis):
             raise NoFormula
         self._axis = axis
@@ -262,7 +262,7 @@ class _FunctionsOf:
         if node.op == "Expand":
             fits = self._is_aligned(before) and self._is_aligned(after)
         else:
-            fits = after == self._of_rows() and product(before or ()) == product(after or ())
+            fits = after == self._of_rows() and math.prod(before or ()) == math.prod(after or ())
         if self._axis < 0 or not fits:
             raise NoFormula
         return x

@@ -1,26 +1,29 @@
 """Where the elements of a tensor come from after reshapes, transposes and slices."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from qnn.arrays import Shape
 from qnn.graph.ir import Node
-from qnn.graph.sizes import Dims, Size, Sizes, product, quotient
+from qnn.graph.sizes import Sizes
 from qnn.shapes.geometry import normal_axes, normal_axis
+from qnn.shapes.types import may_differ, quotient
 
 RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 MOVES = (*RESHAPES, "Slice", "Split", "Transpose")
 
-Runs = tuple[tuple[Size, Size], ...]
+Runs = tuple[tuple[int, int], ...]
 """Nested loops over the source's elements, the outermost first: each a count and a stride."""
 
 
-def runs(loops: Iterable[tuple[Size, Size]]) -> Runs:
+def runs(loops: Iterable[tuple[int, int]]) -> Runs:
     """Return the same loops in their shortest form."""
-    result: list[tuple[Size, Size]] = []
+    result: list[tuple[int, int]] = []
     for count, stride in loops:
         if result and result[-1][1] == count * stride:
             result[-1] = result[-1][0] * count, stride
-        elif count != 1:
+        elif may_differ(count, 1):
             result.append((count, stride))
     return tuple(result)
 
@@ -32,14 +35,14 @@ class Layout(NamedTuple):
     offset: int = 0
 
     @staticmethod
-    def of(shape: Dims) -> "Layout":
-        return Layout(tuple(runs([(n, product(shape[i + 1 :]))]) for i, n in enumerate(shape)))
+    def of(shape: Shape) -> "Layout":
+        return Layout(tuple(runs([(n, math.prod(shape[i + 1 :]))]) for i, n in enumerate(shape)))
 
-    def reshaped(self, shape: Dims) -> "Layout":
+    def reshaped(self, shape: Shape) -> "Layout":
         left, axes = list(runs(loop for axis in self.axes for loop in axis)), []
         for size in reversed(shape):
-            loops: list[tuple[Size, Size]] = []
-            while size != 1 and left:
+            loops: list[tuple[int, int]] = []
+            while may_differ(size, 1) and left:
                 count, stride = left.pop()
                 if (rest := quotient(size, count)) is None:
                     if (outer := quotient(count, size)) is None:
@@ -48,14 +51,14 @@ class Layout(NamedTuple):
                     count, rest = size, 1
                 loops.insert(0, (count, stride))
                 size = rest
-            if size != 1:
+            if may_differ(size, 1):
                 raise ValueError("the new shape is larger")
             axes.append(tuple(loops))
         if left:
             raise ValueError("the new shape is smaller")
         return Layout(tuple(axes[::-1]), self.offset)
 
-    def narrowed(self, axis: int, start: int, count: Size) -> "Layout":
+    def narrowed(self, axis: int, start: int, count: int) -> "Layout":
         ((size, stride),) = self.axes[axis] or ((1, 1),)
         if not (isinstance(size, int) and isinstance(stride, int) and isinstance(count, int)):
             raise ValueError("the place depends on a free size")
@@ -76,7 +79,7 @@ class Layout(NamedTuple):
         if node.op == "Split":
             axis = normal_axis(node.attrs.get("axis", 0), rank)
             earlier = node.outputs[: node.outputs.index(output)]
-            start = sum((sizes.shape(name) or ())[axis] for name in earlier)  # type: ignore[misc]
+            start = sum((sizes.shape(name) or ())[axis] for name in earlier)
             return self.narrowed(axis, start, shape[axis])
         starts, axes, steps = (sizes.fixed(node.input(index)) for index in (1, 3, 4))
         if starts is None or (node.input(4) and (steps is None or (steps != 1).any())):
@@ -84,6 +87,6 @@ class Layout(NamedTuple):
         layout, before = self, sizes.shape(node.inputs[0]) or ()
         sliced = normal_axes(range(starts.size) if axes is None else axes, rank)
         for axis, start in zip(sliced, starts.tolist(), strict=True):
-            if shape[axis] != before[axis]:
+            if may_differ(shape[axis], before[axis]):
                 layout = layout.narrowed(axis, start, shape[axis])
         return layout

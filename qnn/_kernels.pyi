@@ -119,7 +119,7 @@ class Template:
         operands: Sequence[tuple[int, int]],
         outputs: list[Any],
         margin: int,
-        pace: tuple[bool, bool],
+        traits: tuple[bool, bool],
     ) -> None: ...
     def resolve(self, arrays: tuple[Array, ...], value: Any) -> Any: ...
     def bind(

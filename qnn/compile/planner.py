@@ -69,8 +69,9 @@ class Planner:
             values.update(
                 zip(stage.exports, self._run_program(stage, values, threads, observe), strict=True)
             )
-            for instruction in stage.numpy:
-                self._run_numpy(instruction, values, observe)
+            with native.StandardFloats():
+                for instruction in stage.numpy:
+                    self._run_numpy(instruction, values, observe)
         return self._run_program(self.stages[-1], values, threads, observe)
 
     def _run_program(

@@ -19,7 +19,7 @@ from qnn.graph.validate import validate
 from qnn.migration import upgrade_graph
 from qnn.model import pixels, report
 from qnn.model.inputs import as_input, default_shape
-from qnn.model.names import run_by_name
+from qnn.model.names import Names
 from qnn.model.stream import Stream
 from qnn.runtime import native
 from qnn.runtime.cache import ProgramCache
@@ -45,6 +45,7 @@ class Model(native.ModelCall):
         with native.StandardFloats():
             self.graph = simplify(graph)
             self._planner = Planner(self.graph, strict)
+        self._names = Names(self.inputs, self.outputs)
         self._wraps = any(info.as_qtensor for info in self.outputs)
         first, *others = self._planner.stages
         # The extension runs by itself a program that is the whole model, for checked layouts.
@@ -106,7 +107,7 @@ class Model(native.ModelCall):
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Run on inputs by name, and return the outputs by name."""
-        return run_by_name(self, inputs)
+        return self._names.run(self, inputs)
 
     def stream(
         self, pairs: Mapping[str, str] | None = None, *, initial: Mapping[str, Any] | None = None

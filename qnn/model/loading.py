@@ -5,6 +5,7 @@ from typing import Any
 
 from qnn.formats.reading import read_graph
 from qnn.model import Model
+from qnn.runtime import native
 
 
 def load(
@@ -24,9 +25,10 @@ def load(
     `init_net` is the file with a Caffe2 net's weights, if that does not lie beside it.
     With a `seed`, an ONNX file's random operators draw the same numbers on every call.
     """
-    graph = read_graph(
-        path, carry_state=carry_state, signature=signature, init_net=init_net, seed=seed
-    )
+    with native.StandardFloats():  # Importers compute scales and tables.
+        graph = read_graph(
+            path, carry_state=carry_state, signature=signature, init_net=init_net, seed=seed
+        )
     return Model(graph, threads, strict)
 
 

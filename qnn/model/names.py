@@ -1,9 +1,11 @@
 """Inputs and outputs by name: their own, or the alias that a file's signature gives them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from qnn.graph.ir import TensorInfo
+
+_MAPPINGS = (dict, Mapping)  # The first is much the quicker to test for.
 
 
 class Results(dict[str, Any]):
@@ -21,22 +23,41 @@ class Results(dict[str, Any]):
         return self[name] if name in self else default  # noqa: SIM401 (this is get)
 
 
-def run_by_name(runner: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Call a Model or a Stream. Its outputs get aliases as keys if the inputs had them."""
-    names, aliases = _keys(runner.inputs)
-    if not isinstance(inputs, Mapping):
-        raise TypeError(f"run takes a dict with the keys {names}; call the model on arrays")
-    by_alias = set(inputs) != set(names)
-    if by_alias and set(inputs) != set(aliases):
+class Names:
+    """The keys of a Model or a Stream. Its outputs get aliases as keys if the inputs had them."""
+
+    def __init__(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+        self._inputs, (names, aliases) = _keys(inputs), _keys(outputs)
+        # A call of a small model takes microseconds, so all that can be is prepared.
+        self._spellings = [
+            (
+                set(given),
+                given,
+                keys,
+                dict(zip(others, keys, strict=True)) if keys != others else {},
+            )
+            for given, keys, others in zip(
+                self._inputs, (names, aliases), (aliases, names), strict=True
+            )
+        ]
+
+    def run(self, call: Callable[..., Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(inputs, _MAPPINGS):
+            raise TypeError(
+                f"run takes a dict with the keys {self._inputs[0]}; call the model on arrays"
+            )
+        for wanted, order, keys, other_names in self._spellings:
+            if inputs.keys() == wanted:
+                values = call(*map(inputs.__getitem__, order))
+                is_one = len(keys) == 1
+                results = {keys[0]: values} if is_one else dict(zip(keys, values, strict=True))
+                if other_names:
+                    results = Results(results)
+                    results.other_names = other_names
+                return results
+        names, aliases = self._inputs
         signature = f", or {aliases} by its signature" * (aliases != names)
         raise ValueError(f"the model's inputs are {names}{signature}, got {list(inputs)}")
-    values = runner(*(inputs[key] for key in (aliases if by_alias else names)))
-    keys, others = _keys(runner.outputs)[:: -1 if by_alias else 1]
-    results = Results(zip(keys, values if isinstance(values, tuple) else (values,), strict=True))
-    if keys == others:
-        return dict(results)
-    results.other_names = dict(zip(others, keys, strict=True))
-    return results
 
 
 def _keys(infos: Sequence[TensorInfo]) -> tuple[list[str], list[str]]:

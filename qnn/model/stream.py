@@ -8,7 +8,7 @@ import numpy as np
 from qnn.arrays import Array
 from qnn.graph.ir import TensorInfo
 from qnn.model.inputs import as_input
-from qnn.model.names import position, run_by_name
+from qnn.model.names import Names, position
 
 if TYPE_CHECKING:
     from qnn.model import Model
@@ -33,7 +33,7 @@ class Stream:
         """From the position of each input that is state to that of the output that feeds it."""
         self._given = [index for index in range(len(inputs)) if index not in self._feeds]
         self._shown = [index for index in range(len(outputs)) if index not in self._feeds.values()]
-        self._initial = {}
+        self._names, self._initial = Names(self.inputs, self.outputs), {}
         for name, value in (initial or {}).items():
             if (index := position(name, inputs, "input")) not in self._feeds:
                 raise ValueError(f"initial names {name!r}, an input that is not state")
@@ -84,7 +84,16 @@ class Stream:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Run on inputs by name, and return the outputs by name."""
-        return run_by_name(self, inputs)
+        return self._names.run(self, inputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        inputs, outputs = self.model.inputs, self.model.outputs
+        pairs = {inputs[index].name: outputs[source].name for index, source in self._feeds.items()}
+        initial = {inputs[index].name: value for index, value in self._initial.items()}
+        return Stream, (self.model, pairs, initial), self.state
+
+    def __setstate__(self, state: Mapping[str, Array]) -> None:
+        self._arguments = [state.get(info.name) for info in self.model.inputs]
 
     def __repr__(self) -> str:
         return f"<qnn.Stream with the state {list(self.state)} of {self.model!r}>"

@@ -11,7 +11,7 @@ from qnn.runtime.view import Buffer
 # A barrier, and fetching what another core wrote, cost a thread about half of this.
 CYCLES_PER_THREAD = 4_000
 SHARES_PER_PROGRAM = 8  # of that size, to pay for opening a parallel region
-# Waking a sleeping worker can take 100 microseconds. Below this, pace.pxi decides.
+# Waking a sleeping worker can take 100 microseconds. Below this, team_timing.pxi decides.
 CYCLES_PER_TEAM = 1_000_000
 # Ctrl-C waits about a third of a second. Each check may wait 5 ms for a busy thread's GIL.
 CYCLES_BETWEEN_SIGNALS = 1e9

@@ -48,7 +48,7 @@ cdef struct Job:
     void** steps
     Span stretch  # the steps to run now
     uint8_t** bases
-    Booth* booths
+    WorkCounters* counters
     uint8_t* scratch
     ptrdiff_t scratch_bytes
     double* times
@@ -59,7 +59,8 @@ cdef struct Job:
 cdef void work(void* argument, int thread, int team) noexcept nogil:
     cdef Job* job = <Job*>argument
     cdef Context context = Context(
-        job.bases, job.scratch + thread * job.scratch_bytes, job.booths, thread, 1, 0, &job.failed)
+        job.bases, job.scratch + thread * job.scratch_bytes, job.counters, thread, 1, 0,
+        &job.failed)
     cdef size_t float_mode = swap_float_mode(QNN_STANDARD_FLOATS)
     cdef ptrdiff_t index
     cdef long arrivals = 0
@@ -68,7 +69,7 @@ cdef void work(void* argument, int thread, int team) noexcept nogil:
         previous_team, context.team = context.team, min(team, (<Step>job.steps[index]).max_team)
         if index > job.stretch.begin and max(previous_team, context.team) > 1:
             arrivals, context.turn = arrivals + team, 1 - context.turn
-            qnn_tickets_reset(&job.booths[thread].tickets[context.turn])
+            qnn_tickets_reset(&job.counters[thread].tickets[context.turn])
             qnn_barrier_wait(&job.barrier, arrivals)
         if job.times and thread == 0:
             job.times[index] = now()
@@ -89,7 +90,7 @@ cdef int work_through(Job* job, ptrdiff_t count, int team) except -1:
             job.stretch.end += 1
         qnn_barrier_reset(&job.barrier)
         for thread in range(team):
-            qnn_tickets_reset(&job.booths[thread].tickets[0])
+            qnn_tickets_reset(&job.counters[thread].tickets[0])
         with nogil:
             if team == 1:
                 work(job, 0, 1)
@@ -136,7 +137,7 @@ cdef class Program:
     cdef int max_team
     cdef public bint is_brief  # not worth waking a worker for
     cdef public bint is_fine_grained  # its barriers may cost more than its team saves
-    cdef Pace pace
+    cdef TeamTiming timing
     cdef readonly ptrdiff_t arena_bytes, scratch_bytes
     cdef public ptrdiff_t nbytes
     cdef readonly int64_t last_used
@@ -163,7 +164,8 @@ cdef class Program:
         return 1 if self.max_team == 1 else min(self.max_team, threads or get_threads())
 
     cdef object take_arena(self, int team):
-        cdef ptrdiff_t size = self.arena_bytes + team * (self.scratch_bytes + sizeof(Booth))
+        cdef ptrdiff_t size = (
+            self.arena_bytes + team * (self.scratch_bytes + sizeof(WorkCounters)))
         try:
             arena = self.arenas.pop()
         except IndexError:
@@ -187,10 +189,10 @@ cdef class Program:
         cdef int team = self.team(threads)
         cdef ptrdiff_t index
         cdef Job job
-        cdef bint paced = team > 1 and self.is_brief and times is None
-        cdef double start = now() if paced else 0
+        cdef bint is_timed = team > 1 and self.is_brief and times is None
+        cdef double start = now() if is_timed else 0
         arena = self.take_arena(team)
-        if paced and not should_share(&self.pace, start, self.is_fine_grained):
+        if is_timed and not should_share(&self.timing, start, self.is_fine_grained):
             team = 1
         job.bases = <uint8_t**>PyMem_Malloc((2 + len(arrays)) * sizeof(void*))
         if not job.bases:
@@ -201,15 +203,15 @@ cdef class Program:
             job.bases[2 + index] = <uint8_t*>cnp.PyArray_DATA(<cnp.ndarray>arrays[index])
         job.steps = self.steps
         job.scratch, job.scratch_bytes = job.bases[1] + self.arena_bytes, self.scratch_bytes
-        job.booths = <Booth*>(job.scratch + team * self.scratch_bytes)
+        job.counters = <WorkCounters*>(job.scratch + team * self.scratch_bytes)
         job.times = NULL if times is None else <double*>cnp.PyArray_DATA(times)
         try:
             work_through(&job, self.count, team)
         finally:
             PyMem_Free(job.bases)
             self.arenas.append(arena)
-        if paced:
-            record_pace(&self.pace, team > 1, start)
+        if is_timed:
+            record_timing(&self.timing, team > 1, start)
 
     def __call__(self, tuple inputs, int threads=0):
         """Run into fresh outputs."""

@@ -24,13 +24,13 @@ cdef enum:
     CACHE_LINE = 64
 
 # Steps take turns with the two counters, so that a thread can reset one while the other is in use.
-cdef struct Booth:
+cdef struct WorkCounters:
     qnn_tickets tickets[16]  # two are used; the rest keeps other threads out of these cache lines
 
 cdef struct Context:
     uint8_t** bases  # by slot
     uint8_t* scratch  # this thread's own
-    Booth* booths  # by thread
+    WorkCounters* counters  # by thread
     int thread, team, turn
     void** failed  # receives a step that has met data on which it cannot work
 

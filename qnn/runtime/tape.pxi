@@ -66,8 +66,6 @@ cdef class Tape:
 
     cdef int append(self, int formula, int a, int b, double value) except -1:
         cdef void* larger
-        if self.objects is None:
-            raise RuntimeError("a size was used after the end of the planning that made it")
         if self.count & (self.count - 1) == 0:
             larger = PyMem_Realloc(self.entries, max(2 * self.count, 1) * sizeof(Entry))
             if not larger:
@@ -85,6 +83,8 @@ cdef class Tape:
 
     cpdef int entry(self, number) except -1:
         """Return where a replay leaves the value of a number or a Size."""
+        if self.objects is None:
+            raise RuntimeError("a size was used after the end of the planning that made it")
         if isinstance(number, Size):
             if (<Size>number).tape is not self:
                 raise RuntimeError("a size was used outside the planning that made it")

@@ -60,14 +60,14 @@ cdef class Template:
     cdef ptrdiff_t arena_count, step_bytes
     cdef int margin, is_brief, is_fine_grained
 
-    def __init__(self, Tape tape, chains, leases, constants, operands, outputs, margin, pace):
+    def __init__(self, Tape tape, chains, leases, constants, operands, outputs, margin, traits):
         cdef Step step
         self.tape, self.chains, self.constants, self.outputs = tape, chains, constants, outputs
         self.leases, self.operands = np.array(leases, np.intp), np.array(operands, np.intp)
         self.arena_count = sum([lease[0] == ARENA_SLOT for lease in leases])
         self.step_bytes = sum([step.footprint() for chain in chains for step in chain])
         self.margin = tape.entry(margin)
-        self.is_brief, self.is_fine_grained = map(tape.entry, pace)
+        self.is_brief, self.is_fine_grained = map(tape.entry, traits)
         tape.close()
 
     def resolve(self, tuple arrays, value):

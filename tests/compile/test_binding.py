@@ -61,7 +61,7 @@ def test_arithmetic_on_sizes_leaves_no_step():
     for shape in (2, 5, 6), (3, 4, 6), (1, 1, 6):
         x = floats(*shape)
         np.testing.assert_array_equal(model(x), np.maximum(x, 0).reshape(-1, 3))
-        assert len(model.profile(x, repeats=1).steps) == 1
+        assert len(model.profile(x, repeats=1)) == 1
 
 
 def branching(on_size):

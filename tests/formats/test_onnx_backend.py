@@ -63,7 +63,9 @@ def check_inferred_types(graph, feeds):
             for claim in (types[name] for types in claims if name):
                 assert claim.dtype == y.dtype, node
                 assert claim.dims is None or claim.ndim == y.ndim, node
-                assert not any(a != b for a, b in zip(claim.dims or (), y.shape, strict=False)), node
+                assert not any(a != b for a, b in zip(claim.dims or (), y.shape, strict=False)), (
+                    node
+                )
 
     run_graph(graph, feeds, observe)
 

@@ -107,7 +107,7 @@ cdef class PanelStep(Step):
             self.run_part(
                 context, &block, share(self.rows, 1, owner // across, context.team // across),
                 share(self.panel_count, 1, owner % across, across),
-                &context.booths[owner].tickets[context.turn] if helps else NULL)
+                &context.counters[owner].tickets[context.turn] if helps else NULL)
 
     cdef void run_part(self, const Context* context, Block* block, Span rows, Span panels,
                        qnn_tickets* tickets) noexcept nogil:

@@ -39,7 +39,7 @@ TILES: dict[str, dict[str, list[str]]] = {
     },
 }
 # Each of these is compiled once for each width of vector, which a macro names; see isa/floats.h.
-FLOAT_SOURCES = ["float_layers.c", "float_rows.c"]
+FLOAT_SOURCES = ["float_attention.c", "float_layers.c", "float_rows.c"]
 FLOAT_WIDTHS: dict[str, dict[str, list[str]]] = {
     "__x86_64__": {"avx2": AVX2, "avx512": AVX512},
     "__AARCH64EL__": {"neon": NEON},

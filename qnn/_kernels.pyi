@@ -325,6 +325,18 @@ class FloatDepthwiseStep(LoopStep):
         axes: Sequence[Shape],
     ) -> None: ...
 
+class AttentionStep(LoopStep):
+    def __init__(
+        self,
+        isa: InstructionSet,
+        key: Any,
+        value: Any,
+        scale: float,
+        is_causal: bool,
+        has_key_mask: bool,
+        has_pair_mask: bool,
+    ) -> None: ...
+
 class RecurrentStep(LoopStep):
     def __init__(
         self,

@@ -4,23 +4,39 @@ Both take (batch, heads, length, size), or (batch, length, heads * size) with a 
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from qnn.arrays import Array, Shape
+from qnn.kernels.attention.attention import emit_attention, emit_rotation
+from qnn.kernels.copies.gather import emit_gather
+from qnn.operations.float_layers import float_type, in_float32
 from qnn.operations.record import Operation, same_shape
 from qnn.operations.reduction import lowest
+from qnn.operations.site import Input, Native, Site, Unsupported
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import FLOAT32, View
 from qnn.shapes.limits import check_result_shape
 from qnn.shapes.types import TensorType
+
+
+def _head_size(shape: Shape, heads: int) -> int:
+    if len(shape) != 3 or heads < 1 or shape[2] % heads:
+        raise ValueError(f"a tensor of shape {shape} cannot be split into {heads} heads")
+    return shape[2] // heads
+
+
+def _check_angles(cos: Shape, sin: Shape, count: int, size: int) -> None:
+    if not 2 * cos[-1] == 2 * sin[-1] == count <= size:
+        raise ValueError(f"{count} of {size} features need {count / 2} angles")
 
 
 def _split_heads(x: Array, heads: int) -> Array:
     if x.ndim == 4:
         return x
-    if x.ndim != 3 or heads < 1 or x.shape[2] % heads:
-        raise ValueError(f"a tensor of shape {x.shape} cannot be split into {heads} heads")
-    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+    return x.reshape(*x.shape[:2], heads, _head_size(x.shape, heads)).swapaxes(1, 2)
 
 
 def _join_heads(x: Array, rank: int) -> Array:
@@ -99,8 +115,7 @@ def rotary_embedding(
     """Turn pairs of each head's first features. The tables have a column for each pair."""
     heads = _split_heads(x, num_heads)
     count = rotary_embedding_dim or heads.shape[3]
-    if not 2 * cos.shape[-1] == 2 * sin.shape[-1] == count <= heads.shape[3]:
-        raise ValueError(f"{count} of {heads.shape[3]} features need {count / 2:g} angles")
+    _check_angles(cos.shape, sin.shape, count, heads.shape[3])
     if positions is not None:
         check_result_shape((*positions.shape, count))
         cos, sin = cos[positions], sin[positions]
@@ -111,6 +126,80 @@ def rotary_embedding(
     result[first] = cos * heads[first] - sin * heads[second]
     result[second] = sin * heads[first] + cos * heads[second]
     return _join_heads(result, x.ndim)
+
+
+def _split_view(x: View, heads: int) -> View:
+    if x.ndim == 4:
+        return x
+    size = _head_size(x.shape, heads)
+    batch, length, feature = x.strides
+    shape = x.shape[0], heads, x.shape[1], size
+    return replace(x, shape=shape, strides=(batch, size * feature, length, feature))
+
+
+def _joined_view(x: View, rank: int) -> View:
+    """The kernels leave the heads side by side."""
+    batch, heads, length, size = x.shape
+    joined = replace(x, shape=(batch, length, heads * size), strides=(*x.strides[:3:2], 4))
+    return x if rank == 4 else joined
+
+
+def _terms(site: Site, mask: Input | None) -> tuple[Input, ...]:
+    """Leave a sum to the kernel: a bias of positions plus a padding mask would be large."""
+    node = mask and site.graph.producers.get(mask.name)
+    if mask and node and node.op == "Add" and mask.dtype == FLOAT32 and not mask.is_static:
+        return tuple(site.graph.inputs[name] for name in node.inputs)
+    return (mask,) if mask else ()
+
+
+def _prepare_attention(
+    site: Site,
+    query: Input,
+    key: Input,
+    value: Input,
+    mask: Input | None = None,
+    *past: Input | None,
+    is_causal: int = 0,
+    kv_num_heads: int = 0,
+    q_num_heads: int = 0,
+    qk_matmul_output_mode: int = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+) -> Native:
+    if any(past) or any(site.node.outputs[1:]):
+        raise Unsupported("it has a cache of keys and values, or gives out its scores")
+    if softcap > 0:
+        raise Unsupported("it caps its scores")
+
+    def emit(schedule: Schedule, query: View, key: View, value: View, *masks: View) -> View:
+        key, value = (_split_view(x, kv_num_heads) for x in (key, value))
+        operands = _split_view(query, q_num_heads), key, value, masks
+        return _joined_view(emit_attention(schedule, *operands, scale, bool(is_causal)), query.ndim)
+
+    inputs = query, key, value, *_terms(site, mask)
+    return Native(in_float32(emit, float_type(query, key, value)), inputs)
+
+
+def _prepare_rotation(
+    site: Site,
+    x: Input,
+    cos: Input,
+    sin: Input,
+    positions: Input | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Native:
+    def emit(schedule: Schedule, x: View, cos: View, sin: View, positions: View | None) -> View:
+        heads = _split_view(x, num_heads)
+        _check_angles(cos.shape, sin.shape, rotary_embedding_dim or heads.shape[3], heads.shape[3])
+        if positions:
+            cos, sin = (emit_gather(schedule, table, positions, 0) for table in (cos, sin))
+        cos, sin = (_split_view(table, 1) for table in (cos, sin))
+        return _joined_view(emit_rotation(schedule, heads, cos, sin, bool(interleaved)), x.ndim)
+
+    return Native(in_float32(emit, float_type(x, cos, sin)), (x, cos, sin, positions))
 
 
 def _attended_shape(
@@ -129,6 +218,8 @@ def _attention_axes(
 
 
 OPERATIONS = {
-    "Attention": Operation(attention, _attended_shape, axes=_attention_axes),
-    "RotaryEmbedding": Operation(rotary_embedding, same_shape),
+    "Attention": Operation(
+        attention, _attended_shape, axes=_attention_axes, floating=_prepare_attention
+    ),
+    "RotaryEmbedding": Operation(rotary_embedding, same_shape, floating=_prepare_rotation),
 }

@@ -13,6 +13,7 @@ from numpy.lib.array_utils import byte_bounds
 import qnn
 from qnn import QTensor, ops
 from qnn.graph.ir import Graph, TensorInfo
+from qnn.kernels.attention.attention import emit_attention
 from qnn.kernels.copies.gather import emit_gather
 from qnn.kernels.matrix.floating import emit_product
 from qnn.kernels.recurrent.recurrent import Recurrent
@@ -122,6 +123,15 @@ def float_node(op, x, *constants, **attrs):
     return float_model(lambda add, x: add(op, x, *constants, **attrs), x=x.shape)(x)
 
 
+def attend(n):
+    keys, size = 1 + n % 19, 1 + n % 17
+    run_emitted(
+        lambda schedule, q, k, v, *masks: emit_attention(schedule, q, k, v, masks),
+        *(floats(1, 1, *shape) for shape in ((n, size), (keys, size), (keys, 18 - size))),
+        *(floats(keys), floats(n, keys))[: n % 3],
+    )
+
+
 def recur(gates, n):
     layer = Recurrent(floats(1, gates * n, 3), floats(1, gates * n, n), None, "forward")
     states = floats(1, 2, n), floats(1, 2, n) if gates == 4 else None
@@ -178,6 +188,7 @@ CASES = {
     "float bilinear": lambda n: float_node(
         "Resize", floats(1, n, 2, 3), "", np.float32([1, 1, 2, 2]), mode="linear"
     ),
+    "attention": attend,
     "lstm": lambda n: recur(4, n),
     "gru": lambda n: recur(3, n),
     "depthwise": lambda n: conv(n, 3, 3, 1, groups=n, padding=n % 2, stride=1 + n % 3 // 2)(

@@ -8,6 +8,7 @@
   QNN_FLOAT_ENTRY(family, width)(table)
 #define DEFINE_FLOATS(width)                       \
   static void width##_floats(qnn_kernels *table) { \
+    ADD_FAMILY(attention, width);                  \
     ADD_FAMILY(layers, width);                     \
     ADD_FAMILY(rows, width);                       \
   }

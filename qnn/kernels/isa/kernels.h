@@ -5,6 +5,7 @@
 #ifndef QNN_KERNELS_H
 #define QNN_KERNELS_H
 
+#include "../attention/contract.h"
 #include "../rows/names.h"
 #include "float_tiles.h"
 
@@ -92,6 +93,7 @@ typedef struct {
   qnn_gemm_kernel gemm[QNN_ELEMENTS];
   qnn_depthwise_kernel depthwise[2];
   qnn_float_layers floats;
+  qnn_attention_kernel attention;
   qnn_winograd_input winograd_input;
   qnn_winograd_output winograd_output;
   void (*max_window)(uint8_t *output, const uint8_t *input, const qnn_window *);

@@ -28,6 +28,7 @@ cdef extern from "kernels/isa/kernels.h" nogil:
         qnn_gemm_kernel* gemm
         qnn_depthwise_kernel* depthwise
         qnn_float_layers floats
+        qnn_attention_kernel attention
         void (*winograd_input)(
             uint8_t*, ptrdiff_t, const uint8_t*, const ptrdiff_t*, ptrdiff_t) noexcept nogil
         void (*winograd_output)(

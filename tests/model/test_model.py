@@ -143,13 +143,15 @@ def test_summary_and_repr(model):
     assert "2x16x16x16" in model.summary(X)
 
 
-def test_numpy_steps_are_named_or_refused(folder):
-    model = qnn.load(folder / "float.onnx")
+def test_numpy_steps_are_named_or_refused():
+    graph = Graph([TensorInfo("x", (2, 3), X.dtype)], [TensorInfo("y", None, np.dtype(np.int64))])
+    graph.add("NonZero", "x", name="rare", output="y")
+    model = qnn.Model(graph)
     assert not model.exact
-    assert "Conv node 'conv1'" in model.fallbacks
-    assert "NumPy Conv" in model.summary()
-    with pytest.raises(qnn.ModelError, match="conv1"):
-        qnn.load(folder / "float.onnx", strict=True)
+    assert list(model.fallbacks) == ["NonZero node 'rare'"]
+    assert "NumPy NonZero" in model.summary()
+    with pytest.raises(qnn.ModelError, match="rare"):
+        qnn.Model(graph, strict=True)
 
 
 def test_profile_counts_the_work_and_changes_no_byte(model):

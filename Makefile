@@ -10,7 +10,7 @@ demo: $(VENV)/has-qnn $(VENV)/has-demo-extra
 	$(BIN)/python examples/resnet.py $(ARGS)
 
 test: $(VENV)/has-qnn $(VENV)/has-test-extra
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-arm: $(VENV)/has-pip
 	PYTHON=$(BIN)/python tests/emulated.sh $(ARGS)
@@ -26,16 +26,17 @@ test-free-threaded:
 		tests/runtime/test_concurrency.py tests/runtime/test_allocator.py $(ARGS)
 
 sanitize: $(VENV)/has-qnn $(VENV)/has-test-extra
-	$(BIN)/pip install -qq "setuptools>=77.0.1" "Cython>=3.3.2"
 	.ci/sanitize $(BIN)/python $(ARGS)
 
 fuzz: $(VENV)/has-qnn $(VENV)/has-test-extra
 	$(BIN)/python -m tests.support.fuzz $(ARGS)
 
-lint: $(VENV)/has-lint-extra
+lint: $(VENV)/has-qnn $(VENV)/has-lint-extra
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/stubtest --mypy-config-file pyproject.toml --ignore-missing-stub --ignore-disjoint-bases \
+		qnn._kernels
 	$(BIN)/lint-imports --no-cache
 	PATH="$(BIN):$$PATH" cython-lint qnn/_kernels.pyx $(filter %.pxi,$(KERNELS))
 	$(BIN)/clang-format --dry-run --Werror $(filter %.c %.h,$(KERNELS))

@@ -1,5 +1,6 @@
 """Build the one extension. Each instruction set's file gets its own compiler flags."""
 
+import copy
 import os
 import platform
 import shutil
@@ -7,6 +8,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from Cython.Build import cythonize
@@ -15,6 +17,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError, PlatformError
 
 PACKAGE = Path("qnn")
+ISA = "qnn/kernels/isa"
 # A fused multiply-add that the compiler chose would change bytes from one CPU to the next.
 FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility=hidden"]
 # Left alone, GCC packs a tile's pointers into the vector registers that its sums need.
@@ -69,25 +72,34 @@ class BuildKernels(build_ext):
             ext.sources.append(str(PACKAGE / "runtime" / "windows.c"))
             ext.extra_link_args = ["-static", "-pthread"]  # so that the wheel needs no DLL of GCC's
 
-        def compile_tiles(source: str, flags: list[str], folder: str = "") -> str:
-            path = str(PACKAGE / "kernels" / "isa" / source)
+        def compile_one(source: str, flags: list[str], folder: str = "", **settings: Any) -> str:
             objects = os.path.join(self.build_temp, folder)
-            return self.compiler.compile([path], objects, extra_postargs=common + flags)[0]
+            return self.compiler.compile(
+                [source], objects, extra_postargs=common + flags, **settings
+            )[0]
 
         target = next((target for target in TILES if target in macros), "")
         tiles = {**TILES.get(target, {}), "portable.c": [], "dispatch.c": []}
         widths = {**FLOAT_WIDTHS.get(target, {}), "portable": []}
-        with ThreadPoolExecutor() as pool:
-            jobs = [pool.submit(compile_tiles, *job) for job in tiles.items()] + [
-                pool.submit(compile_tiles, source, [*flags, f"-DFLOATS_{width}"], width)
-                for source in FLOAT_SOURCES
+        openmp = ["-fopenmp"] if self.has_openmp() else []
+        # Setuptools would compile one file at a time. Cython's takes longest, so it goes first.
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            own = {"macros": ext.define_macros, "include_dirs": ext.include_dirs}
+            jobs = [
+                pool.submit(compile_one, source, [*openmp, "-Wno-unused-function"], **own)
+                for source in ext.sources
+            ]
+            jobs += [pool.submit(compile_one, f"{ISA}/{name}", tiles[name]) for name in tiles]
+            jobs += [
+                pool.submit(compile_one, f"{ISA}/{name}", [*flags, f"-DFLOATS_{width}"], width)
+                for name in FLOAT_SOURCES
                 for width, flags in widths.items()
             ]
-        ext.extra_objects = [job.result() for job in jobs]
-        openmp = ["-fopenmp"] if self.has_openmp() else []
-        ext.extra_compile_args = [*common, *openmp, "-Wno-unused-function"]
-        ext.extra_link_args += openmp
-        super().build_extension(ext)
+        linked = copy.copy(ext)
+        linked.sources, linked.extra_objects = [], [job.result() for job in jobs]
+        linked.depends = linked.extra_objects
+        linked.extra_link_args = ext.extra_link_args + openmp
+        super().build_extension(linked)
 
     def compile_probe(self, folder: str, code: str, flags: list[str]) -> str:
         source = Path(folder, "probe.c")

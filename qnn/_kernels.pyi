@@ -1,5 +1,5 @@
 from collections.abc import Callable, Container, Hashable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, type_check_only
 
 from qnn.arrays import Array, Shape
 
@@ -23,6 +23,7 @@ TO_BYTES: int
 TO_RECTIFIED: int
 FLOAT_PANEL: int
 
+@type_check_only
 class GemmTile(Protocol):
     rows: int
     columns: int
@@ -34,6 +35,7 @@ class GemmTile(Protocol):
     has_spare_adders: bool
     multiply_adds_per_cycle: int
 
+@type_check_only
 class DepthwiseTile(Protocol):
     width: int
     lanes: int
@@ -41,6 +43,7 @@ class DepthwiseTile(Protocol):
     centre: int
     rectifies: bool
 
+@type_check_only
 class FloatTile(Protocol):
     rows: int
     columns: int
@@ -78,7 +81,7 @@ def winograd_weights(taps: Array, transformed: Array) -> None: ...
 
 class MemoryPool:
     handler: object
-    def __init__(self, max_bytes: int) -> None: ...
+    def __new__(cls, max_bytes: int) -> MemoryPool: ...
     def release(self) -> None: ...
     def counts(self) -> dict[str, int]: ...
 
@@ -98,6 +101,7 @@ def derive(function: Callable[..., Any], *arguments: Any) -> Any: ...
 def tape_of(value: object) -> Tape | None: ...
 
 class Derived:
+    def __init__(self, tape: Tape, index: int) -> None: ...
     @property
     def example(self) -> Any: ...
     def sizes(self) -> Shape: ...
@@ -138,6 +142,9 @@ class Program:
     scratch_bytes: int
     nbytes: int
     last_used: int
+    def __init__(
+        self, template: Template, outputs: Any, arenas: list[Any], allocate: Any
+    ) -> None: ...
     def allocate_outputs(self) -> tuple[Array, ...]: ...
     def reserve(self) -> None: ...
     def run(

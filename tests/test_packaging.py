@@ -73,7 +73,8 @@ def test_the_wheel_built_from_the_sdist(tmp_path):
 @pytest.mark.packaging
 def test_a_git_url_and_a_compiler_without_openmp(tmp_path):
     compiler = tmp_path / "cc"
-    compiler.write_text('#!/bin/sh\ncase "$*" in *-fopenmp*) exit 1;; esac\nexec cc "$@"\n')
+    # Without optimization it is done sooner, and must give the same bytes.
+    compiler.write_text('#!/bin/sh\ncase "$*" in *-fopenmp*) exit 1;; esac\nexec cc "$@" -O0\n')
     compiler.chmod(0o755)
     command = install(f"git+{ROOT.as_uri()}", tmp_path, CC=str(compiler))
     assert "threads  1 (built without OpenMP)" in run(command, "info", cwd=tmp_path)

@@ -13,7 +13,7 @@ from qnn.graph.ir import Graph
 from qnn.model import Model
 from qnn.model.loading import from_torch
 
-Source = str | os.PathLike[str] | Model | Any
+Source = str | os.PathLike[str] | Model | Graph | Any
 """The last stands for PyTorch's modules and exported programs."""
 
 
@@ -23,6 +23,8 @@ def _is_a(source: Any, module: str, name: str) -> bool:
 
 
 def graph_of(source: Source, argument: str) -> Graph:
+    if isinstance(source, Graph):
+        return source
     if isinstance(source, Model):
         return source.graph
     if isinstance(source, str | os.PathLike):

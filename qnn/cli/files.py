@@ -10,13 +10,18 @@ from pathlib import Path
 from qnn import images
 from qnn.cli.result import tell
 from qnn.formats.atomic import check_writable
+from qnn.formats.reading import read_graph
+from qnn.graph.ir import Graph
 from qnn.model import Model
-from qnn.model.loading import load
+
+
+def read_model(options: argparse.Namespace) -> Graph:
+    names = "carry_state", "init_net", "seed", "signature"
+    return read_graph(options.model, **{name: getattr(options, name) for name in names})
 
 
 def load_model(options: argparse.Namespace) -> Model:
-    names = "carry_state", "init_net", "seed", "signature"
-    return load(options.model, options.threads, **{name: getattr(options, name) for name in names})
+    return Model(read_model(options), options.threads)
 
 
 def is_array(path: Path) -> bool:

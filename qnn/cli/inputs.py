@@ -8,7 +8,7 @@ import numpy as np
 
 from qnn.arrays import Array, Shape
 from qnn.cli.files import is_array
-from qnn.cli.pictures import image_options, image_reader, preprocessing
+from qnn.cli.pictures import FITTING, image_options, image_reader, preprocessing
 from qnn.graph.ir import TensorInfo
 from qnn.model import Model
 from qnn.model.inputs import as_input, default_shape, fits
@@ -30,9 +30,9 @@ class Reader:
             if len(model.inputs) != 1:
                 count = len(model.inputs)
                 raise ValueError(f"the model has {count} inputs: pass .npz files, not images")
-            self.preprocessing = preprocessing(model.inputs[0], options)
+            self.preprocessing = preprocessing(model, options)
             self._read_image = image_reader(model.inputs[0], self.preprocessing)
-        elif files and image_options(options).keys() - {"layout", "fit", "fill", "size"}:
+        elif files and image_options(options).keys() - {"layout", *FITTING}:
             raise ValueError("arrays go to the model as they are; the image options need images")
 
     def batches(self, path: Path) -> Iterator[Batch]:

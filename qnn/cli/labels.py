@@ -107,7 +107,7 @@ def _table_lines(text: str) -> list[str]:
 
 
 def _from_lines(lines: list[str], classes: int) -> list[str] | dict[int, str]:
-    lines = [line for line in map(str.strip, lines) if line]
+    lines = [" ".join(words) for words in map(str.split, lines) if words]
     matches = list(map(_NUMBERED.fullmatch, lines))
     names = [(match and match[2]) or "" for match in matches]
     numbered = {number: names[row] for row, number in _class_numbers(matches).items()}

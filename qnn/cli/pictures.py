@@ -15,6 +15,8 @@ from qnn.graph.ir import Graph, Preprocessing, TensorInfo
 from qnn.model import Model
 from qnn.model.pixels import NORMALIZATION, image_layout
 
+FITTING = {"fit", "fill", "size"}
+
 
 def image_options(options: argparse.Namespace) -> dict[str, Any]:
     """Return the fields of `Preprocessing` that the command line gives."""
@@ -22,9 +24,12 @@ def image_options(options: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def preprocessing(info: TensorInfo, options: argparse.Namespace) -> Preprocessing:
+def preprocessing(model: Model, options: argparse.Namespace) -> Preprocessing:
     """Return the options, completed by what the model records or else by its input's type."""
+    info = model.inputs[0]
     given, chosen = image_options(options), info.preprocessing or Preprocessing()
+    if given.keys() & FITTING and any(node.op == "FitFrame" for node in model.graph.nodes):
+        raise ValueError("the model fits frames by itself: leave out --fit, --fill and --size")
     if given.keys() & NORMALIZATION:  # These three mean something only together.
         chosen = replace(chosen, **{name: getattr(Preprocessing, name) for name in NORMALIZATION})
     elif info.dtype in (np.uint8, np.int8):  # Such an input nearly always is the pixel itself.

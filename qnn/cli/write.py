@@ -8,7 +8,7 @@ from typing import Any
 
 from qnn.arrays import ceil_div
 from qnn.calibration import compare, quantize_model
-from qnn.cli.files import check_target, find_files, load_model
+from qnn.cli.files import check_target, find_files, load_model, read_model
 from qnn.cli.inputs import Batch, Reader
 from qnn.cli.pictures import image_options, preprocessing
 from qnn.cli.result import Result, json_number
@@ -31,20 +31,21 @@ def quantize(options: argparse.Namespace) -> Result:
     if not options.samples:
         if options.plot or image_options(options):
             raise ValueError("--plot and the image options need samples")
-        return Result(*_save(quantize_model(options.model, **settings), options.output))
+        return Result(*_save(quantize_model(read_model(options), **settings), options.output))
     if options.plot:
         check_target(options.plot, (".png", ".svg", ".pdf"), options.model)
         import_extra("matplotlib", "plot").use("agg")
-    source, (found, unreadable) = load_model(options), find_files(options.samples)
+    # Unlike the Model's graph, this one still has every node that --exclude may name.
+    graph, (found, unreadable) = read_model(options), find_files(options.samples)
     if unreadable:
         raise unreadable[0]
-    files = list(found)
+    source, files = Model(graph, options.threads), list(found)
     reader = Reader(source, files, options)
 
     def samples(paths: list[Path]) -> Iterator[Batch]:
         return (batch for path in paths for batch in reader.batches(path))
 
-    model = quantize_model(options.model, samples(files), **settings)
+    model = quantize_model(graph, samples(files), **settings)
     if image_options(options) and reader.preprocessing:
         recorded = replace(model.inputs[0], preprocessing=reader.preprocessing)
         model = Model(replace(model.graph, inputs=[recorded]), options.threads)
@@ -68,7 +69,7 @@ def convert(options: argparse.Namespace) -> Result:
     if image_options(options):
         if not model.inputs:
             raise ValueError("the image options need a model with an input")
-        model = model.with_pixel_input(**asdict(preprocessing(model.inputs[0], options)))
+        model = model.with_pixel_input(**asdict(preprocessing(model, options)))
     return Result(*_save(model, options.output))
 
 

@@ -18,6 +18,7 @@ import qnn
 from qnn import images
 from qnn.cli import main
 from tests.support import small_models
+from tests.support.caffe2_nets import Caffe2Nets
 from tests.support.float_graphs import float_model, quantized_layers, weights
 from tests.support.onnx_models import floats, make_model
 from tests.support.small_models import photo
@@ -305,6 +306,20 @@ def test_fit(command, fit):
     assert_top(command(f"run free.qnn wide.png {options} --json")[0][0], expected[0])
     command(f"convert free.qnn camera.qnn {options}")
     assert_top(command("run camera.qnn wide.png --json")[0][0], expected[0])
+    assert "fits frames by itself" in command("run camera.qnn wide.png --fit crop", 1)[1][0]
+
+
+@pytest.mark.parametrize("samples", ["", "rows.npy"])
+def test_quantize_reads_the_model_with_the_options_given(command, samples):
+    nets = Caffe2Nets()
+    nets.fill("w", weight := floats(5, 16))
+    nets.fill("b", np.zeros(5, np.float32))
+    nets.op("FC", "x w b", "y")
+    nets.save(Path())
+    Path("init_net.pb").rename("weights.pb")
+    np.save("rows.npy", x := floats(20, 16))
+    command(f"quantize predict_net.pb {samples} -o net.qnn --init-net weights.pb")
+    np.testing.assert_allclose(qnn.load("net.qnn")(x), x @ weight.T, atol=0.3)
 
 
 def test_bench(command):

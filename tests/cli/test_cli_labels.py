@@ -16,6 +16,7 @@ def labels(tmp_path, name, content, classes=3):
     ("name", "content"),
     [
         ("a.txt", "tabby, tabby cat\ncafé\n30 km/h"),
+        ("a.txt", "tabby,\xa0tabby cat\ncafé\n30\xa0km/h"),
         ("a.names", "\ufefftabby, tabby cat \r\n\r\ncafé\r\n30 km/h\r\n\r\n"),
         ("a.txt", "0  tabby, tabby cat\n1  café\n2  30 km/h\n"),
         ("a.txt", "2: 30 km/h\n0:tabby, tabby cat\n1\tcafé\n"),

@@ -163,7 +163,7 @@ class RandomNetwork:
         kind = self.pick(
             ops.ReLU, ops.ReLU6, ops.Requantize, ops.LeakyReLU, ops.Hardswish, ops.SiLU, ops.Tanh
         )
-        keeps_scale = kind in (ops.ReLU, ops.ReLU6) and self.rng.random() < 0.5
+        keeps_scale = kind not in (ops.Hardswish, ops.SiLU, ops.Tanh) and self.rng.random() < 0.5
         return self.call(kind(**{} if keeps_scale else self.output()), x)
 
     def prelu(self, x):

@@ -16,6 +16,7 @@ from qnn.ops.activations import (
     Tanh,
 )
 from qnn.ops.arithmetic import Add, Mul, Sub
+from qnn.ops.attention import Attention
 from qnn.ops.conversion import Dequantize, Quantize
 from qnn.ops.convolution import (
     Conv1d,
@@ -46,6 +47,7 @@ __all__ = [
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
     "Add",
+    "Attention",
     "AvgPool1d",
     "AvgPool2d",
     "ChannelShuffle",

@@ -119,15 +119,19 @@ class Operator(native.OperatorCall):
         floats = all(isinstance(x, np.ndarray) and x.dtype.kind == "f" for x in inputs)
         return self.takes_floats or (unscaled and floats)
 
+    def _as_floats(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        name = f"x of {type(self).__name__}"
+        return tuple(as_float32(x, name) if _needs_conversion(x) else x for x in inputs)
+
     def _first_call(
         self, inputs: tuple[Any, ...], out: Any, key: object, arrays: tuple[Array, ...]
     ) -> Any:
         """Take a call that has no plan; runtime/calling.pxi takes the others."""
         if (stand_in := _first_stand_in(*inputs, out)) is not None:
             return stand_in.record(self, inputs, out)
-        if self._wants_floats(inputs) and any(map(_needs_conversion, inputs)):
-            name = f"x of {type(self).__name__}"
-            return self(*(as_float32(x, name) for x in inputs), out=out)
+        converted = self._as_floats(inputs) if self._wants_floats(inputs) else inputs
+        if any(new is not old for new, old in zip(converted, inputs, strict=True)):
+            return self(*converted, out=out)
         return native.call_program(self, self._plan(key, arrays, inputs, out), key, arrays, out)
 
     def setup(self, *inputs: Any, out: Any = None) -> None:

@@ -19,7 +19,7 @@ from qnn.graph.ir import Graph, Node, TensorInfo
 from qnn.ops.arguments import activation_bounds
 from qnn.ops.base import Operator, StandIn
 from qnn.ops.node import NodeWriter, Traced
-from qnn.runtime.view import FLOAT32, INT32
+from qnn.runtime.view import INT32
 from qnn.tensor import QTensor, as_float32
 
 Example = QTensor | Array
@@ -130,6 +130,8 @@ class _Recorder:
 
 
 def _check_example(x: Any, name: str) -> Example:
+    if isinstance(x, np.ndarray) and x.dtype == bool:  # a mask for Attention
+        return x
     if not isinstance(x, QTensor):
         if np.asarray(x).dtype.kind != "f":
             found = getattr(x, "dtype", type(x).__name__)
@@ -158,7 +160,7 @@ def _info(name: str, example: Example, sizes_matter: bool) -> TensorInfo:
     shape = (None, *sizes[1:]) if example.ndim > 1 else sizes
     if isinstance(example, QTensor):
         return TensorInfo(name, shape, example.dtype, example.scale, example.zero_point)
-    return TensorInfo(name, shape, FLOAT32)
+    return TensorInfo(name, shape, example.dtype)
 
 
 def record(function: Callable[..., Any], examples: Sequence[Any]) -> tuple[Graph, list[Example]]:

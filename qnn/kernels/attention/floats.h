@@ -167,10 +167,12 @@ QNN_INLINE void find_scores(const qnn_attention_args *a, key_range keys, strip_r
 }
 
 QNN_INLINE void add_values(const qnn_attention_args *a, ptrdiff_t first, ptrdiff_t count,
+                           const floats *restrict peaks, floats *restrict totals,
                            const int vectors) {
   const qnn_head head = a->values;
-  const strip_row *const weights = (const strip_row *)a->scores + first;
-  strip_row *const result = (strip_row *)a->result;
+  strip_row *const weights = (strip_row *)a->scores + first, *const result = (strip_row *)a->result;
+  for (ptrdiff_t key = 0; key < count; key++)
+    EACH_VECTOR totals[v] += weights[key][v] = exp_of_bounded(weights[key][v] - peaks[v]);
   FOR_EACH_TILE(0, head.size, {
     tile sums;
     EACH_SUM sums[r][v] = result[row + r][v];
@@ -185,8 +187,9 @@ QNN_INLINE void add_values(const qnn_attention_args *a, ptrdiff_t first, ptrdiff
   static void find_scores_##n(const qnn_attention_args *a, key_range keys, strip_row peaks) { \
     if (n <= STRIP_VECTORS) find_scores(a, keys, peaks, n);                                   \
   }                                                                                           \
-  static void add_values_##n(const qnn_attention_args *a, ptrdiff_t first, ptrdiff_t count) { \
-    if (n <= STRIP_VECTORS) add_values(a, first, count, n);                                   \
+  static void add_values_##n(const qnn_attention_args *a, ptrdiff_t first, ptrdiff_t count,   \
+                             const strip_row peaks, strip_row totals) {                       \
+    if (n <= STRIP_VECTORS) add_values(a, first, count, peaks, totals, n);                    \
   }
 DEFINE_WIDTH(1)
 DEFINE_WIDTH(2)
@@ -207,14 +210,7 @@ static void attend(const qnn_attention_args *a) {
   memset(result, 0, a->values.size * sizeof *result);
   for (ptrdiff_t first = keys.begin; first < keys.end; first += BLOCK_KEYS) {
     const ptrdiff_t count = at_most(keys.end - first, BLOCK_KEYS);
-    for (int v = 0; v < vectors; v++) {
-      const floats peak = peaks[v];
-      floats total = totals[v];
-      for (ptrdiff_t key = first; key < first + count; key++)
-        total += scores[key][v] = exp_of_bounded(scores[key][v] - peak);
-      totals[v] = total;
-    }
-    EACH_WIDTH(add_values)[vectors - 1](a, first, count);
+    EACH_WIDTH(add_values)[vectors - 1](a, first, count, peaks, totals);
   }
   for (int v = 0; v < vectors; v++) {
     const floats share = 1 / greater(splat(1), totals[v]);  // the peak's own weight is 1

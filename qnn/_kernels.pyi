@@ -403,7 +403,19 @@ class SoftmaxStep(LoopStep):
 class QuantizeRowsStep(LoopStep):
     def __init__(self, isa: InstructionSet, length: int) -> None: ...
 
-class DequantizeRowsStep(LoopStep):
-    def __init__(
-        self, isa: InstructionSet, weight_sums: Array, scales: Array, bias: Array
+PIECE_OF_RANGE: int
+
+class RangesStep(Step):
+    def __init__(self, isa: InstructionSet, size: int) -> None: ...
+
+class QuantizeTensorStep(Step):
+    def __init__(self, isa: InstructionSet, size: int) -> None: ...
+
+UNSCALED: int
+SCALED_IN_TURN: int
+SCALED_AT_ONCE: int
+
+class DynamicStep(ConvolutionStep):
+    def set_scaling(
+        self, scaling: int, range_step: int, weight_sums: Array, weight_scales: Array, bias: Array
     ) -> None: ...

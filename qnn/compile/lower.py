@@ -75,7 +75,7 @@ class Lowering(Surroundings):
     def __init__(self, graph: Graph) -> None:
         results = frozenset(info.name for info in graph.outputs)
         super().__init__(graph.producers(), graph.consumers(), results)
-        self._constants, self._guards, types = graph.constants, find_guards(graph), Types(graph)
+        self._constants, self.guards, types = graph.constants, find_guards(graph), Types(graph)
         static = _find_static(graph, types)
         for name in (*graph.constants, *(info.name for info in graph.inputs), *self.producers):
             x = types[name]
@@ -149,7 +149,7 @@ class Lowering(Surroundings):
         return site._replace(bounds=bounds, with_clamp=(node, readers[0])) if bounds else site
 
     def _lower(self, node: Node) -> Instruction:
-        plain = Instruction(node, node.outputs, guards=self._guards.get(node, ()))
+        plain = Instruction(node, node.outputs, guards=self.guards.get(node, ()))
         if all(self.inputs[name].is_static for name in node.outputs if name):
             return replace(plain, is_static=True)
         try:

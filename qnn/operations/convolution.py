@@ -170,7 +170,7 @@ def _supports(x: TensorType, weight: TensorType, *others: Any, **attrs: Any) -> 
         raise Unsupported(f"its weight has {weight.rank} dimensions")
 
 
-def _geometry(node: Node, shape: Shape) -> Geometry:
+def geometry_of(node: Node, shape: Shape) -> Geometry:
     """Check a node against the shape of its weight."""
     attrs, groups = node.attrs, node.attrs.get("group", 1)
     if groups < 1 or shape[0] % groups:
@@ -199,7 +199,7 @@ def _outputs_first(weight: QTensor, groups: int) -> QTensor:
     raise Unsupported("its weight's scales do not run along the output channels")
 
 
-def _checked_window(node: Node, x: View, geometry: Geometry, inputs: int) -> Window:
+def checked_window(node: Node, x: View, geometry: Geometry, inputs: int) -> Window:
     rank, channels = len(geometry.kernel) + 2, inputs * geometry.groups
     if x.ndim != rank or x.shape[1] != channels:
         raise ValueError(f"it takes {rank} dimensions and {channels} channels")
@@ -208,7 +208,7 @@ def _checked_window(node: Node, x: View, geometry: Geometry, inputs: int) -> Win
 
 def _pack(node: Node, weight: Input) -> Filter | TransposedFilter:
     q, transposed = integer_weight(weight), node.op == "ConvTranspose"
-    geometry = _geometry(node, q.shape)
+    geometry = geometry_of(node, q.shape)
     q = per_output_channel(_outputs_first(q, geometry.groups) if transposed else q)
     return (TransposedFilter if transposed else Filter)(
         q.transpose(0, *range(2, q.ndim), 1), geometry
@@ -224,7 +224,7 @@ def _prepare(
 
     def emit(schedule: Schedule, x: View) -> View:
         outputs, *_, inputs = layer.weight.shape
-        window = _checked_window(node, x, layer.geometry, inputs)
+        window = checked_window(node, x, layer.geometry, inputs)
         result = new_result(schedule, site, (x.shape[0], *window.output, outputs))
         layer.emit(schedule, channels_last(schedule.unsigned(x)), window.pads, result, parameters)
         return channels_first(result)
@@ -238,14 +238,14 @@ def _prepare_floating(
     _supports(x, weight)
     node, dtype = site.node, float_type(x, weight, bias)
     values = float_constant(site, weight, "weight")
-    geometry, transposed = _geometry(node, values.shape), node.op == "ConvTranspose"
+    geometry, transposed = geometry_of(node, values.shape), node.op == "ConvTranspose"
     values = channels_last(swap_channels(values, geometry.groups) if transposed else values)
     pack = functools.partial(pack_transposed if transposed else FloatFilter, geometry=geometry)
     layer, ending, nodes = fold_layer(site, weight, values, bias, (1, values.ndim), pack)
     inputs = values.shape[-1]
 
     def emit(schedule: Schedule, x: View) -> View:
-        window = _checked_window(node, x, geometry, inputs)
+        window = checked_window(node, x, geometry, inputs)
         y = layer.emit_new(schedule, channels_last(x), window.pads, window.output, ending)
         return channels_first(y)  # type: ignore[no-any-return]
 

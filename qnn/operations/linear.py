@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 
 from qnn.arrays import Array, Shape
-from qnn.kernels.convolution.bounds import INT32_LIMIT
 from qnn.kernels.convolution.filter import Filter
 from qnn.kernels.convolution.geometry import Geometry
 from qnn.kernels.convolution.requantization import Requantization, requantization
-from qnn.kernels.matrix.dynamic import emit_dynamic_linear
 from qnn.operations.float_layers import prepare_gemm, prepare_linear, prepare_matmul
 from qnn.operations.record import Operation, Role
 from qnn.operations.site import Input, Native, Site, Unsupported
@@ -65,11 +63,11 @@ def _product_axes(axis: int, index: int, result: TensorType, a: TensorType, b: T
     return axis + result.ndim - x.ndim if independent else None
 
 
-def _linear_shape(x: TensorType, weight: TensorType, bias: Any = None) -> Shape:
+def linear_shape(x: TensorType, weight: TensorType, bias: Any = None) -> Shape:
     return (*x.shape[:-1], weight.shape[0])
 
 
-def _linear_axes(axis: int, index: int, result: TensorType, *inputs: Any) -> int | None:
+def linear_axes(axis: int, index: int, result: TensorType, *inputs: Any) -> int | None:
     return axis if index == 0 and axis < result.ndim - 1 else None
 
 
@@ -108,7 +106,7 @@ def constant_bias(site: Site, bias: Input | None) -> QTensor | Array | None:
     return real.astype(np.float64)
 
 
-def _check_bias(bias: QTensor | Array | None, weight: QTensor) -> None:
+def check_bias(bias: QTensor | Array | None, weight: QTensor) -> None:
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias must have shape {weight.shape[:1]}, got {bias.shape}")
 
@@ -117,7 +115,7 @@ def layer_requantization(
     site: Site, scale: float, weight: QTensor, bias: QTensor | Array | None
 ) -> Requantization:
     """Return what follows a layer's sums: its quantized output, or floats if it has none."""
-    _check_bias(bias, weight)
+    check_bias(bias, weight)
     if site.output is None:
         return requantization(scale, weight, bias, 1, None)
     return requantization(scale, weight, bias, site.output.scale, site.clamped_output().range)
@@ -156,30 +154,13 @@ def _prepare_linear(site: Site, x: Input, weight: Input, bias: Input | None = No
     return Native(emit, (x,), held=site.output, nodes=site.with_clamp if site.output else ())
 
 
-def _prepare_dynamic(site: Site, x: Input, weight: Input, bias: Input | None = None) -> Native:
-    if x.dtype != FLOAT32:
-        raise Unsupported(f"its input is {x.dtype}")
-    addend, layer = constant_bias(site, bias), _packed_matrix(site, weight)
-    if layer.largest_sums.max() > INT32_LIMIT:
-        raise Unsupported("its sums may wrap")
-    _check_bias(addend, layer.weight)
-    real = addend.dequantize() if isinstance(addend, QTensor) else addend
-
-    def emit(schedule: Schedule, x: View) -> View:
-        _check_inputs(x, layer)
-        return emit_dynamic_linear(schedule, x, layer, real)
-
-    return Native(emit, (x,))
-
-
 OPERATIONS = {
-    "DynamicLinear": Operation(linear, _linear_shape, axes=_linear_axes, floating=_prepare_dynamic),
     "Einsum": Operation(einsum, _einsum_shape),
     "Gemm": Operation(gemm, _gemm_shape, floating=prepare_gemm),
     "Linear": Operation(
         linear,
-        _linear_shape,
-        axes=_linear_axes,
+        linear_shape,
+        axes=linear_axes,
         role=Role.PRODUCT,
         integer=_prepare_linear,
         floating=prepare_linear,

@@ -1,4 +1,4 @@
-"""Conversions between real numbers and integers, and products of integers."""
+"""Conversions between real numbers and integers."""
 
 from typing import Any
 
@@ -9,17 +9,15 @@ from qnn.errors import ModelError
 from qnn.graph.ir import Node
 from qnn.kernels.output import Quantization
 from qnn.kernels.rows.quantized import emit_requantize
-from qnn.operations.convolution import conv, convolved_shape
 from qnn.operations.dtypes import DTYPES
-from qnn.operations.linear import matmul, product_shape
 from qnn.operations.record import Operation, same_shape
 from qnn.operations.site import Input, Native, Site, Surroundings, Unsupported
-from qnn.runtime.view import FLOAT32, INT32, UINT8
-from qnn.shapes.geometry import Ints, SlidingAttribute, normal_axis
+from qnn.runtime.view import FLOAT32, UINT8
+from qnn.shapes.geometry import normal_axis
 from qnn.shapes.types import TensorType
 
 
-def _spread(parameter: Array, x: Array, axis: int, block_size: int = 0) -> Array:
+def spread(parameter: Array, x: Array, axis: int, block_size: int = 0) -> Array:
     """Shape a scale or a zero point, per tensor, per axis or per block, to broadcast against x."""
     if parameter.size == 1:
         return parameter.reshape(())
@@ -42,12 +40,12 @@ def quantize_linear(
 ) -> Array:
     if zero_point is None:
         zero_point = np.zeros((), DTYPES[output_dtype] if output_dtype else np.uint8)
-    steps = np.rint(x / _spread(scale, x, axis, block_size))
+    steps = np.rint(x / spread(scale, x, axis, block_size))
     # This type holds both limits exactly: float32 for 8 and 16 bits, float64 for 32.
     steps = np.where(np.isnan(steps), 0, steps).astype(
         np.result_type(np.float32, zero_point), copy=False
     )
-    steps += _spread(zero_point, x, axis, block_size)
+    steps += spread(zero_point, x, axis, block_size)
     limits = np.iinfo(zero_point.dtype)
     return np.clip(steps, limits.min, limits.max, out=steps).astype(zero_point.dtype)
 
@@ -63,48 +61,10 @@ def dequantize_linear(
 ) -> Array:
     steps = x.astype(np.result_type(np.float32, x))
     if zero_point is not None:
-        steps -= _spread(zero_point, x, axis, block_size)
+        steps -= spread(zero_point, x, axis, block_size)
     real = steps.astype(np.result_type(np.float32, scale), copy=False)
-    real *= _spread(scale, x, axis, block_size)
+    real *= spread(scale, x, axis, block_size)
     return real.astype(DTYPES[output_dtype] if output_dtype else scale.dtype, copy=False)
-
-
-def dynamic_quantize_linear(x: Array) -> tuple[Array, Array, Array]:
-    low, high = x.min(initial=0), x.max(initial=0)
-    scale = np.asarray((high - low) / 255 if high > low else 1, np.float32)
-    zero_point = quantize_linear(np.asarray(-low), scale)
-    return quantize_linear(x, scale, zero_point), scale, zero_point
-
-
-def _centred(x: Array, zero_point: Array | None, axis: int) -> Array:
-    """Subtract the zero point in float64, where BLAS sums products of 8-bit values exactly."""
-    if zero_point is None:
-        return x.astype(np.float64)
-    return np.asarray(
-        x.astype(np.float64) - (zero_point if zero_point.ndim > 1 else _spread(zero_point, x, axis))
-    )
-
-
-def matmul_integer(
-    a: Array, b: Array, a_zero_point: Array | None = None, b_zero_point: Array | None = None
-) -> Any:
-    sums = matmul(_centred(a, a_zero_point, -2), _centred(b, b_zero_point, -1))
-    return sums.astype(np.int64).astype(np.int32)
-
-
-def conv_integer(
-    x: Array,
-    weight: Array,
-    x_zero_point: Array | None = None,
-    weight_zero_point: Array | None = None,
-    *,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    **window_attrs: SlidingAttribute,
-) -> Array:
-    x, weight = _centred(x, x_zero_point, 1), _centred(weight, weight_zero_point, 0)
-    sums = conv(x, weight, group=group, kernel_shape=kernel_shape, **window_attrs)
-    return sums.astype(np.int64).astype(np.int32)
 
 
 def _integer_dtype(
@@ -172,7 +132,6 @@ def _prepare_dequantize(site: Site, x: Input, *parameters: Any, **attrs: Any) ->
 
 
 OPERATIONS = {
-    "ConvInteger": Operation(conv_integer, convolved_shape, (INT32,)),
     "DequantizeLinear": Operation(
         dequantize_linear,
         same_shape,
@@ -181,10 +140,6 @@ OPERATIONS = {
         widens=False,
         integer=_prepare_dequantize,
     ),
-    "DynamicQuantizeLinear": Operation(
-        dynamic_quantize_linear, lambda x: [x.dims, (), ()], (UINT8, FLOAT32, UINT8), widens=False
-    ),
-    "MatMulInteger": Operation(matmul_integer, product_shape, (INT32,)),
     "QuantizeLinear": Operation(
         quantize_linear,
         same_shape,

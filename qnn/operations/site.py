@@ -83,6 +83,8 @@ class Surroundings:
     demands: dict[str, Quantization | None] = field(default_factory=dict)
     """The quantization that every use of a tensor ends in, if they agree on one."""
     shared: dict[Hashable, Any] = field(default_factory=dict)
+    guards: Mapping[Node, Any] = field(default_factory=dict)
+    """The conditions under which the nodes of branches run."""
 
     packed: dict[str, Any] = field(default_factory=dict)
     """The weights that an operator object has packed as it was created."""
@@ -96,6 +98,13 @@ class Surroundings:
         if key not in self.shared:
             self.shared[key] = make()
         return self.shared[key]  # type: ignore[no-any-return]
+
+    def siblings(self, node: Node) -> list[Node]:
+        """Return the later nodes of the same operation and first input that run when it does."""
+        readers = list(dict.fromkeys(self.consumers.get(node.inputs[0], [node])))
+        kind = node.op, node.inputs[0], self.guards.get(node)
+        later = readers[readers.index(node) + 1 :]
+        return [each for each in later if (each.op, each.inputs[0], self.guards.get(each)) == kind]
 
     def only_reader(self, node: Node, *ops: str) -> Node | None:
         """Return the node of one of these kinds that alone uses the result of `node`."""

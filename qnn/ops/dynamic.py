@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from qnn.kernels.convolution.bounds import INT32_LIMIT
-from qnn.kernels.convolution.filter import Filter
-from qnn.kernels.convolution.geometry import Geometry
+from qnn.kernels.dynamic.product import DynamicFilter
 from qnn.ops import arguments
 from qnn.ops.arguments import Shaped
 from qnn.ops.base import Operator
@@ -28,9 +26,9 @@ class DynamicLinear(Operator):
         self.bias = None if real is None else frozen(as_float32(real, "bias"))
         super().__init__()
 
-    def _pack(self) -> Filter:
-        layer = Filter(self.weight, Geometry((), (), ()))
-        if layer.largest_sums.max() > INT32_LIMIT:
+    def _pack(self) -> DynamicFilter:
+        layer = DynamicFilter([self.weight])
+        if layer.may_wrap:
             raise ValueError(
                 f"weight has {self.weight.shape[1]} inputs, whose sums can exceed int32"
             )

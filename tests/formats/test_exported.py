@@ -128,5 +128,4 @@ def test_dynamic_quantization(exported, tmp_path):
     quantization.quantize_dynamic(source, path, weight_type=QuantType.QUInt8)
     model = qnn.load(path)
     assert decibels(model.run(feeds)["y"], onnxruntime_outputs(path, feeds)["y"]) >= 60
-    assert "integer ConvInteger" in model.summary()
-    assert not [node for node in model.fallbacks if node.startswith(("Conv", "MatMul", "Linear"))]
+    assert model.fallbacks == {}

@@ -145,6 +145,15 @@ def pixel_model(isa):
     return model.with_pixel_input([0.1, 0.5, 0.7], 0.3, layout="nhwc")
 
 
+def dynamic_convolution(channels):
+    graph = Graph([TensorInfo("x", (1, channels, 3), np.dtype(np.float32))], [])
+    values, _, zero_point = graph.add_many("DynamicQuantizeLinear", 3, "x", name="q")
+    weight = random_bytes(rng, (channels, channels, 2))
+    y = graph.add("ConvInteger", values, weight, zero_point, pads=(1, 1))
+    graph.outputs.append(TensorInfo(y, None, np.dtype(np.int32)))
+    return qnn.Model(graph, strict=True)
+
+
 CASES = {
     "quantize": lambda n: ops.Quantize(0.1, 3)(floats(n)),
     "dequantize": lambda n: ops.Dequantize()(q(n, dtype=np.int8)),
@@ -177,6 +186,7 @@ CASES = {
     "linear": lambda n: linear(n, n)(q(1 + n % 13, n)),
     "float linear": lambda n: with_real_result(linear(n, n, np.full(n, 1e9)))(q(2, n)),
     "dynamic linear": lambda n: ops.DynamicLinear(random_weight(rng, n, n))(floats(2, n)),
+    "dynamic convolution": lambda n: dynamic_convolution(n)(floats(1, n, 3)),
     "convolution": lambda n: conv(n, 2, 3, n, zero_point=n % 3 * 50)(q(1, 3, 4, n)),
     "small inputs": lambda n: linear(64, 8 * n)(QTensor(q(1 + n % 7, 8 * n).values, 0.05, 0)),
     "winograd": forced_winograd,

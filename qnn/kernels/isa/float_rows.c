@@ -3,12 +3,14 @@
 #include "../rows/floats.h"
 #include "../reductions/floats.h"
 #include "../copies/wide.h"
+#include "../dynamic/floats.h"
 // clang-format on
 
 void FLOAT_ENTRY(rows)(qnn_kernels *table) {
 #define ENTER(name, types) table->name = name##_row;
   QNN_FLOAT_MAPS(ENTER)
   QNN_FLOAT_REDUCERS(ENTER)
+  table->scale_sums = scale_sums;
   table->fill_runs = fill_runs;
   table->transpose_words = transpose_words;
 }

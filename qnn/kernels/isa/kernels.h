@@ -7,6 +7,7 @@
 
 #include "../attention/contract.h"
 #include "../rows/names.h"
+#include "../dynamic/scaling.h"
 #include "float_tiles.h"
 
 #define QNN_SPARE_BYTES 128
@@ -121,6 +122,7 @@ typedef struct {
   void (*arg_max)(int64_t *output, const uint8_t *input, ptrdiff_t rows, ptrdiff_t count);
   // Write the lowest and the highest of some floats and 0. A NaN makes one of the two NaN.
   void (*float_range)(float *range, const uint8_t *input, ptrdiff_t count);
+  void (*scale_sums)(const qnn_scaling_args *);
   qnn_row_kernel widen;  // uint8 to int16; no parameters
 #define QNN_MEMBER(name, types) qnn_row_kernel name;
   QNN_ROW_KERNELS(QNN_MEMBER)

@@ -24,6 +24,20 @@ cdef extern from "kernels/isa/kernels.h" nogil:
     ctypedef void (*qnn_transpose)(
         uint8_t*, ptrdiff_t, const uint8_t*, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
 
+    ctypedef enum qnn_scaling:
+        QNN_UNSCALED, QNN_SCALED_IN_TURN, QNN_SCALED_AT_ONCE
+
+    ctypedef struct qnn_scaling_args:
+        qnn_scaling scaling
+        uint8_t* sums
+        ptrdiff_t pitch, rows, columns, range_step
+        const uint8_t* zero_points
+        const uint8_t* input_scales
+        int centre
+        const int32_t* weight_sums
+        const float* weight_scales
+        const float* bias
+
     ctypedef struct qnn_kernels:
         qnn_gemm_kernel* gemm
         qnn_depthwise_kernel* depthwise
@@ -52,6 +66,7 @@ cdef extern from "kernels/isa/kernels.h" nogil:
             const qnn_average*) noexcept nogil
         void (*arg_max)(int64_t*, const uint8_t*, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*float_range)(float*, const uint8_t*, ptrdiff_t) noexcept nogil
+        void (*scale_sums)(const qnn_scaling_args*) noexcept nogil
         qnn_row_kernel widen, lookup, quantize
 
     ctypedef struct qnn_instruction_set:

@@ -57,6 +57,9 @@ typedef struct {
   uint8_t *memory;
   ptrdiff_t first_row, run_bytes;
   uint8_t centre, weight_offset;
+  // Optional: row r has the centre centres[r * centre_step]. `centre` then only must not be 0.
+  const uint8_t *centres;
+  ptrdiff_t centre_step;
 } qnn_split;
 
 // Rows of input times one panel of weights. An input row is `run_count` runs of `run_bytes`

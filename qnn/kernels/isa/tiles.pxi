@@ -23,6 +23,8 @@ cdef extern from "kernels/isa/tiles.h" nogil:
         uint8_t* memory
         ptrdiff_t first_row, run_bytes
         uint8_t centre, weight_offset
+        const uint8_t* centres
+        ptrdiff_t centre_step
 
     ctypedef struct qnn_gemm_args:
         const uint8_t* input

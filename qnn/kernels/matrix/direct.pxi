@@ -36,7 +36,7 @@ cdef class ConvolutionStep(PanelStep):
         self.need_scratch(end)
 
     def split_at(self, centre, weight_offset, run_bytes):
-        self.arguments.split = qnn_split(NULL, 0, run_bytes, centre, weight_offset)
+        self.arguments.split = qnn_split(NULL, 0, run_bytes, centre, weight_offset, NULL, 0)
 
     def skip_zeros(self, kinds, zero_runs, pixels, pixel_kinds):
         """Give each kind's mask of the runs that read only zeros, and each image pixel's kind."""
@@ -99,7 +99,11 @@ cdef class ConvolutionStep(PanelStep):
             arguments = self.arguments
             arguments.input, arguments.rows, arguments.split.memory = whole, block.rows, copy
             arguments.input_rows = inputs + 2 * self.block_rows if self.pixel_kinds else inputs
-            self.tile.split(&arguments)
+            self.split_block(context, block, &arguments)
+
+    cdef void split_block(self, const Context* context, const Block* block,
+                          qnn_gemm_args* arguments) noexcept nogil:
+        self.tile.split(arguments)
 
     cdef void multiply(self, const Context* context, const Block* block, const Panel* panel,
                        bint is_last) noexcept nogil:

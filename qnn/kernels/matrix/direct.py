@@ -210,8 +210,15 @@ class Direct:
         return reach
 
     def emit(
-        self, schedule: Schedule, x: View, padding: Pairs, result: View, parameters: Requantization
-    ) -> None:
+        self,
+        schedule: Schedule,
+        x: View,
+        padding: Pairs,
+        result: View,
+        parameters: Requantization,
+        ranges: tuple[View, ...] = (),
+    ) -> native.ConvolutionStep:
+        """With `ranges`, the step is a DynamicStep, which the caller goes on to set up."""
         matrix, skipped = self.matrix, self._skipped_taps(x, padding, result)
         x = self._readable(schedule, x, padding)
         shape, strides = pixel_nest(self.geometry, x, result)
@@ -221,7 +228,7 @@ class Direct:
         costs = (cycles, matrix.data.size / BYTES_PER_CYCLE, 2 * x.size / BYTES_PER_CYCLE)
         tile = matrix.tile
         parameters = with_spare_lanes(parameters, tile.lanes)
-        step = native.ConvolutionStep(
+        step = (native.DynamicStep if ranges else native.ConvolutionStep)(
             self.isa, matrix, parameters, shape, strides, (rows, ROW_UNIT), costs
         )
         reach = self._set_runs(step, x, by_tap=skipped is not None)
@@ -233,7 +240,9 @@ class Direct:
             f"gemm_{TILE_NAMES[matrix.element]}_{tile.rows}x{tile.columns}_{self.isa.name}",
             result,
             x,
+            *ranges,
             cycles=cycles,
             multiply_adds=result.size * self.taps_per_output,
             takes_followers=True,
         )
+        return step

@@ -132,5 +132,4 @@ cdef class PanelStep(Step):
                 previous, piece = piece, qnn_tickets_take(tickets) if tickets else piece + 1
                 if piece != previous + 1 or unfinished.end == panels.end:
                     break
-            if self.follower:
-                self.finish_block(context, block, self.channels_of(unfinished))
+            self.finish_block(context, block, self.channels_of(unfinished))

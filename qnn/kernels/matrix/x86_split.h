@@ -105,7 +105,10 @@ QNN_INLINE void copy_row(const qnn_gemm_args *args, const split_block *block, pt
                          excess_list *list, uint8_t *high, __m256i last_bytes,
                          const bool is_signed) {
   const __m256i zero = Y(setzero_si256)();
-  const __m256i centre = is_signed ? Y(set1_epi8)(args->split.centre) : zero;
+  const qnn_split *const split = &args->split;
+  const uint8_t own_centre =
+      split->centres ? split->centres[row * split->centre_step] : split->centre;
+  const __m256i centre = is_signed ? Y(set1_epi8)(own_centre) : zero;
   const __m256i word_centre = Y(srli_epi16)(centre, 8);
   const ptrdiff_t last = (args->run_bytes - 1) & -32;
   uint8_t *const copy = block->copy + row * block->pitch, *odd = block->odd + row * block->pitch;
@@ -129,7 +132,7 @@ QNN_INLINE void copy_row(const qnn_gemm_args *args, const split_block *block, pt
   }
   if (!is_signed) return;
   const __m128i halves = Y(castsi256_si128)(total) + Y(extracti128_si256)(total, 1);
-  const int64_t sum = halves[0] + halves[1] - args->run_count * (last + 32) * args->split.centre;
+  const int64_t sum = halves[0] + halves[1] - args->run_count * (last + 32) * own_centre;
   block->rows[row].term = -sum * args->split.weight_offset;
 }
 

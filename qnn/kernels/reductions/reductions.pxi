@@ -1,8 +1,5 @@
 # Steps that need a whole row before they can finish any of it. Each nest is one loop over rows.
 
-from libc.float cimport FLT_MAX, FLT_MIN
-from libc.math cimport NAN
-
 SPARE_BYTES = QNN_SPARE_BYTES
 
 cdef enum:
@@ -103,64 +100,3 @@ cdef class SoftmaxStep(LoopStep):
             affine.scale = totals[row] * self.affine.scale
             self.kernels.quantize(
                 output + row * length, <uint8_t*>gathered[row], NULL, length, &affine)
-
-
-cdef class QuantizeRowsStep(LoopStep):
-    """Quantize each row by its own range, and write the qnn_affine that it got to operand 2."""
-
-    cdef ptrdiff_t length
-
-    def __init__(self, isa, length):
-        self.set(&self.length, length)
-
-    cdef void run_stretch(self, const Context* context, const Position* at,
-                          ptrdiff_t count) noexcept nogil:
-        cdef qnn_affine* affine = <qnn_affine*>self.operand_at(context, at, 2)
-        cdef const uint8_t* input
-        cdef float bounds[2]
-        cdef float scale
-        cdef ptrdiff_t row
-        for row in range(count):
-            input = self.operand_at(context, at, 1) + row * self.loop.strides[0][1]
-            self.kernels.float_range(bounds, input, self.length)
-            scale = <float>((<double>bounds[1] - <double>bounds[0]) / 255)
-            affine[row] = qnn_affine(max(scale, FLT_MIN) if scale <= FLT_MAX else NAN, 0, 0)
-            bounds[0] = -bounds[0]
-            self.kernels.quantize(&affine[row].zero_point, <uint8_t*>bounds, NULL, 1, &affine[row])
-            self.kernels.quantize(
-                self.operand_at(context, at, 0) + row * self.loop.strides[0][0], input, NULL,
-                self.length, &affine[row])
-
-
-cdef class DequantizeRowsStep(LoopStep):
-    """Turn the int32 products of such rows and a weight into floats."""
-
-    cdef const int32_t* weight_sums
-    cdef const float* scales
-    cdef const float* bias
-    cdef ptrdiff_t length
-
-    def __init__(self, isa, weight_sums, scales, bias):
-        self.weight_sums = <int32_t*>self.keep(weight_sums, np.int32)
-        self.scales = <float*>self.keep(scales, np.float32)
-        self.bias = <float*>self.keep(bias, np.float32)
-        self.length = len(bias)
-
-    cdef void run_stretch(self, const Context* context, const Position* at,
-                          ptrdiff_t count) noexcept nogil:
-        cdef uint8_t* output = self.operand_at(context, at, 0)
-        cdef const int32_t* sums = <int32_t*>self.operand_at(context, at, 1)
-        cdef const int32_t* weight_sums = self.weight_sums
-        cdef const float* scales = self.scales
-        cdef const float* bias = self.bias
-        cdef ptrdiff_t length = self.length, row, index
-        cdef qnn_affine affine
-        cdef float real
-        for row in range(count):
-            affine = (<qnn_affine*>self.operand_at(context, at, 2))[row]
-            for index in range(length):
-                real = <float>(sums[index] - affine.zero_point * weight_sums[index])
-                real = real * scales[index] * affine.scale + bias[index]
-                memcpy(output + 4 * index, &real, 4)
-            output += 4 * length
-            sums += length

@@ -170,7 +170,7 @@ static void quantize(uint8_t *output, const uint8_t *a, const uint8_t *b, ptrdif
     if (n < VECTOR_BYTES || !round_products(v, a + 4 * i, reciprocal)) {
       QNN_UNROLL for (int j = 0; j < 4; j++) {
         if (j * LANES < n)
-          v[j] = round_saturating(nan_to_zero(load_floats(a + 4 * i, j, n)) / divisor);
+          v[j] = round_saturating(nan_to_zero(load_floats(a + 4 * i, j, n) / divisor));
       }
     }
     store_row(output + i, in_order(narrow(v, range)), n);

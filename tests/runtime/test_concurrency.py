@@ -14,6 +14,7 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 import qnn
+from qnn import _kernels
 from qnn.kernels.winograd import winograd
 from qnn.runtime import link, native, settings
 from tests.support.layers import assert_same
@@ -206,7 +207,7 @@ def test_fork_with_a_libgomp_that_cannot_end_its_workers(tmp_path):
 @linux_only
 def test_the_import_needs_no_recent_openmp():
     """PyTorch up to 2.6 brings a libgomp that ends at OpenMP 4.5."""
-    assert b"OMP_5." not in Path(native.__file__).read_bytes()
+    assert b"OMP_5." not in Path(_kernels.__file__).read_bytes()
 
 
 @pytest.mark.parametrize("threads", [1, 2])

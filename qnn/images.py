@@ -50,7 +50,7 @@ def files_in(
         visited.add(place)
         folders[:] = [name for name in folders if not name.startswith(".")]
         files += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(files)
+    return sorted(files, key=lambda path: path.parts)  # Windows would ignore the case.
 
 
 def is_image(path: Path) -> bool:

@@ -24,22 +24,31 @@ def _destinations(
                 yield operation.axes(axis, index, types[node.output], *inputs, **keywords(node))
 
 
-def keeps_samples_apart(graph: Graph) -> bool:
-    """Whether each part of a batch, along the first axis of every input, gives its part of all."""
-    batch = unknown()
-    types, axes = Types(graph, batch), {info.name: 0 for info in graph.inputs}
+def sample_axes(graph: Graph, types: Types, batch: int) -> dict[str, int] | None:
+    """Return the axis on which each tensor has the samples, one after another; None if they mix.
+
+    `types` are those for the unknown size `batch`. A tensor without samples is left out.
+    """
+    axes = {info.name: 0 for info in graph.inputs}
     try:
         for node in graph.nodes:
             if types[node.output].value is not None:  # Its sizes tell whether they count samples.
                 continue
             axis, *others = set(_destinations(node, types, axes, batch)) or {-1}
             if axis is None or others or node.op in RANDOM:
-                return False
+                return None
             for name in filter(None, node.outputs if axis >= 0 else ()):
                 shape, axes[name] = types[name].shape, axis
                 each = quotient(shape[axis], batch)
                 if each is None or depends_on([each, *shape[:axis], *shape[axis + 1 :]], batch):
-                    return False
-        return all(axes.get(y.name) == 0 and types[y.name].shape[0] == batch for y in graph.outputs)
+                    return None
     except MISFITS:
-        return False
+        return None
+    return axes
+
+
+def keeps_samples_apart(graph: Graph) -> bool:
+    """Whether each part of a batch, along the first axis of every input, gives its part of all."""
+    types = Types(graph, batch := unknown())
+    axes = sample_axes(graph, types, batch) or {}
+    return all(axes.get(y.name) == 0 and types[y.name].shape[0] == batch for y in graph.outputs)

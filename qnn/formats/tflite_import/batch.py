@@ -1,99 +1,61 @@
-"""Whether a model that was converted for one sample can take any number of them.
+"""Let a model that was converted for one sample take any number of them, where that is sound.
 
-It can if each computed tensor holds its samples one after another along its first axis, and no
-operator reaches across that axis. Only reshapes and slices then need another translation.
+The converter writes the batch size into reshapes and slices. Those are written again without it,
+which changes nothing for one sample, and the operations' axis maps then judge the result.
 
 A file that declares any size free says itself what happens at other sizes, and is left as it is:
 its first axis may be time, and a slice of one row there means one row.
 """
 
-import math
-from collections.abc import Iterable
+from dataclasses import replace
 
-from qnn.formats.tflite_import.layers import POOLS
-from qnn.formats.tflite_import.maths import ELEMENTWISE, REDUCTIONS
-from qnn.formats.tflite_import.movement import squeezed_axes
-from qnn.formats.tflite_import.schema import Subgraph, Tensor, TFLiteOp
+import numpy as np
 
-PER_SAMPLE = {
-    *POOLS,
-    *("CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "Convolution2DTransposeBias"),
-    *("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH"),
-    *("QUANTIZE", "DEQUANTIZE", "CAST", "COMPLEX_ABS", "REAL", "IMAG", "EMBEDDING_LOOKUP"),
-    "LOCAL_RESPONSE_NORMALIZATION",
-    # These would change the length of the first axis if they touched it.
-    *("PAD", "PADV2", "MIRROR_PAD", "SLICE"),
-}
-AXES_INPUT = dict.fromkeys([*REDUCTIONS, "ARG_MAX", "ARG_MIN", "CUMSUM", "REVERSE_V2"], 1)
-AXES_INPUT |= {"SPLIT": 0, "SPLIT_V": 2}
-DATA_INPUT = {"TRANSPOSE_CONV": 2, "SPLIT": 1}
+from qnn.arrays import int64
+from qnn.graph.batching import sample_axes
+from qnn.graph.inference import Types
+from qnn.graph.ir import Graph, Node, TensorInfo
+from qnn.shapes.types import ENDLESS, TensorType, is_known, unknown
 
 
-def batched_tensors(subgraph: Subgraph) -> set[Tensor]:
-    """Return the tensors that grow with the batch, or none if the batch must stay as it is."""
-    for tensor in subgraph.inputs:
-        if tensor.rank < 2 or tensor.shape[0] != 1 or None in tensor.signature:
-            return set()
-    batched = set(subgraph.inputs)
-    for op in subgraph.operators:
-        if sources := [tensor for tensor in op.inputs if tensor in batched]:
-            if not (op.outputs and _keeps_samples_apart(op, sources)):
-                return set()
-            batched.update(op.outputs)
-    return batched
+def with_free_batch(source: Graph) -> Graph:
+    """Return the graph with a free first axis, or else as it is."""
+    for info in source.inputs:
+        if info.state or not info.shape or len(info.shape) < 2 or info.shape[0] != 1:
+            return source
+        if None in info.shape:
+            return source
+    graph, types = replace(source, constants=dict(source.constants)), Types(source)
+    graph.nodes = [_for_any_batch(graph, node, types) for node in source.nodes]
+    types = Types(graph, batch := unknown())
+    axes = sample_axes(graph, types, batch)
+    if axes is None or any(axes.get(y.name) or _counts(types[y.name]) for y in graph.outputs):
+        return source
+
+    def freed(info: TensorInfo) -> TensorInfo:
+        grows = info.shape and info.name in axes
+        return replace(info, shape=(None, *(info.shape or ())[1:])) if grows else info
+
+    return replace(graph, inputs=[*map(freed, graph.inputs)], outputs=[*map(freed, graph.outputs)])
 
 
-def _keeps_samples_apart(op: TFLiteOp, sources: list[Tensor]) -> bool:
-    x, y = sources[0], op.output
-    alone = sources == [op.optional(DATA_INPUT.get(op.kind, 0))]
-    if op.kind == "RESHAPE":
-        return alone and y.rank > 0 and 0 < math.prod(x.shape) == math.prod(y.shape)
-    if op.kind == "FULLY_CONNECTED":
-        return alone and y.rank > 1
-    if any(tensor.shape[:1] != x.shape[:1] for tensor in (*sources, *op.outputs)):
-        return False
-    if op.kind in ELEMENTWISE or (op.kind == "BATCH_MATMUL" and y.rank > 2):
-        return all(
-            tensor.rank == y.rank
-            if tensor in sources
-            else tensor.rank < y.rank or tensor.shape[0] == 1
-            for tensor in op.inputs
-        )
-    if op.kind in ("CONCATENATION", "PACK"):
-        return sources == op.inputs and _spares_first([op.option("Axis")], y)
-    return alone and _spares_first(_axes_touched(op, x), y if op.kind == "EXPAND_DIMS" else x)
+def _counts(x: TensorType) -> bool:
+    return x.value is not None and x.value.dtype == object and not is_known(x.value.flat)
 
 
-def _axes_touched(op: TFLiteOp, x: Tensor) -> list[int]:
-    """Return the axes of `x` that an operator acts on, and the first one if in doubt."""
-
-    def listed(index: int) -> list[int]:
-        data = op[index].data
-        return [0] if data is None else list(data.ravel().tolist())
-
-    match op.kind:
-        case kind if kind in PER_SAMPLE:
-            return []
-        case kind if kind in AXES_INPUT:
-            return listed(AXES_INPUT[kind])
-        case "EXPAND_DIMS":
-            return listed(1)
-        case "SQUEEZE":
-            return squeezed_axes(op)
-        case "UNPACK" | "GATHER" if not op.option("BatchDims"):
-            return [op.option("Axis")]
-        case "SOFTMAX" | "LOG_SOFTMAX" | "L2_NORMALIZATION" | "TOPK_V2":
-            return [-1]
-        case "RFFT2D":
-            return [-2, -1]
-        case "TRANSPOSE":
-            return [axis for axis, source in enumerate(listed(1)) if axis != source]
-        case "STRIDED_SLICE":
-            moved = (op.option("NewAxisMask") | op.option("ShrinkAxisMask")) & 1
-            empty_ellipsis = op.option("EllipsisMask") & 1 and len(listed(3)) > x.rank
-            return [0] if moved or empty_ellipsis or listed(3)[0] != 1 else []
-    return [0]
-
-
-def _spares_first(axes: Iterable[int], tensor: Tensor) -> bool:
-    return all(axis not in (0, -tensor.rank) for axis in axes)
+def _for_any_batch(graph: Graph, node: Node, types: Types) -> Node:
+    if node.op not in ("Reshape", "Slice"):
+        return node
+    x, shape = types[node.inputs[0]], types[node.output].dims
+    if x.value is not None or not (x.dims and shape and is_known(shape) and all(shape)):
+        return node
+    if node.op == "Reshape":
+        return replace(node, inputs=(node.inputs[0], graph.constant(int64([-1, *shape[1:]]))))
+    bounds = [types[name].value for name in node.inputs[1:]]
+    if shape[0] != x.shape[0] or any(bound is None for bound in bounds):
+        return node
+    starts, ends, *rest = map(int64, bounds)
+    first = (rest[0] if rest else np.arange(starts.size)) % x.ndim == 0
+    first &= rest[1] == 1 if rest[1:] else True
+    whole = (graph.constant(np.where(first, *pair)) for pair in ((0, starts), (ENDLESS, ends)))
+    return replace(node, inputs=(node.inputs[0], *whole, *node.inputs[3:]))

@@ -40,13 +40,10 @@ class TFLiteBuilder(GraphBuilder):
         self,
         subgraphs: list[Subgraph],
         main: Subgraph,
-        batched: set[Tensor],
-        carried: Collection[Variable],
+        carried: Collection[Variable]
     ) -> None:
         super().__init__()
         self.subgraphs = subgraphs
-        self.batched = batched
-        """The tensors whose first axis grows with the batch, whatever the file says."""
         self.carried = carried
         """The variables that become inputs. The others start each call afresh."""
         self.names = {

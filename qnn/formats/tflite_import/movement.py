@@ -17,9 +17,7 @@ def _axis(axis: int, tensor: Tensor) -> int:
 @translates("RESHAPE")
 def reshape(b: TFLiteBuilder, op: TFLiteOp) -> None:
     sizes = op.optional(1)
-    if op[0] in b.batched:
-        shape = b.graph.constant(int64([-1, *op.output.shape[1:]]))
-    elif sizes and sizes.rank == 1:
+    if sizes and sizes.rank == 1:
         shape = b.indices(sizes)
     else:
         listed = vector(op.options, "NewShape").tolist()
@@ -31,19 +29,10 @@ def reshape(b: TFLiteBuilder, op: TFLiteOp) -> None:
     b.store(op.output, b.add("Reshape", b.raw(op[0]), shape, **zeros))
 
 
-def squeezed_axes(op: TFLiteOp) -> list[int]:
-    ones = [axis for axis, size in enumerate(op[0].signature) if size == 1]
-    return vector(op.options, "SqueezeDims").tolist() or ones
-
-
 @translates("SQUEEZE")
 def squeeze(b: TFLiteBuilder, op: TFLiteOp) -> None:
-    x = b.raw(op[0])
-    if None in op[0].signature and not vector(op.options, "SqueezeDims").size and not b.batched:
-        x = b.add("Squeeze", x)
-    elif axes := squeezed_axes(op):
-        x = b.add("Squeeze", x, int64([_axis(axis, op[0]) for axis in axes]))
-    b.store(op.output, x)
+    axes = [_axis(axis, op[0]) for axis in vector(op.options, "SqueezeDims").tolist()]
+    b.store(op.output, b.add("Squeeze", b.raw(op[0]), int64(axes) if axes else ""))
 
 
 @translates("EXPAND_DIMS")
@@ -96,10 +85,7 @@ def split(b: TFLiteBuilder, op: TFLiteOp) -> None:
 @translates("SLICE")
 def slice_(b: TFLiteBuilder, op: TFLiteOp) -> None:
     starts, sizes = b.indices(op[1]), b.indices(op[2])
-    to_the_end = b.add("Less", sizes, int64(0))
-    if op[0] in b.batched:
-        to_the_end = b.add("Or", to_the_end, np.arange(op[0].rank) == 0)
-    ends = b.add("Where", to_the_end, int64(FAR), b.add("Add", starts, sizes))
+    ends = b.add("Where", b.add("Less", sizes, int64(0)), int64(FAR), b.add("Add", starts, sizes))
     b.store(op.output, b.add("Slice", b.raw(op[0]), starts, ends))
 
 
@@ -116,7 +102,6 @@ def strided_slice(b: TFLiteBuilder, op: TFLiteOp) -> None:
         axes[ellipsis.argmax() :] += op[0].rank + (new & ~ellipsis).sum() - steps.size
     new, shrink = new & ~ellipsis, shrink & ~new & ~ellipsis
     x = b.raw(op[0])
-    whole = new | ellipsis | ((axes == 0) & (op[0] in b.batched))
     if new.any():
         x = b.add("Unsqueeze", x, axes[new])
     steps[shrink] = 1
@@ -129,7 +114,7 @@ def strided_slice(b: TFLiteBuilder, op: TFLiteOp) -> None:
         last = b.add("Equal", starts, int64(-1))
         next_ones = b.add("Where", last, int64(FAR), b.add("Add", starts, int64(shrink)))
         ends = b.add("Where", shrink, next_ones, ends)
-    if (cut := np.flatnonzero(~whole)).size:
+    if (cut := np.flatnonzero(~(new | ellipsis))).size:
         starts, ends = b.add("Gather", starts, cut), b.add("Gather", ends, cut)
         first, backwards = b.known(starts), steps[cut] < 0
         if backwards.any() and (first is None or (first[backwards] < -1).any()):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from qnn.errors import ModelError
-from qnn.formats.tflite_import.batch import batched_tensors
+from qnn.formats.tflite_import.batch import with_free_batch
 from qnn.formats.tflite_import.builder import TRANSLATORS, TFLiteBuilder, Variable, describe
 from qnn.formats.tflite_import.schema import Signature, Subgraph, Tensor, TFLiteOp, parse
 from qnn.graph.ir import Graph, State
@@ -41,6 +41,7 @@ def read_tflite(
         if carry_state and changed:
             b = _translate(subgraphs, entry, changed)
         validate(b.graph)
+        graph = with_free_batch(b.graph)
     except DAMAGE as error:
         raise ModelError(f"{path}: {error}") from error
     if carry_state is None and not b.streaming.isdisjoint(changed):
@@ -49,7 +50,7 @@ def read_tflite(
             "carry_state=True and call model.stream(), or with carry_state=False to start each "
             "call afresh; the command has --carry-state and --no-carry-state"
         )
-    return b.graph
+    return graph
 
 
 def _entry(signatures: list[Signature], key: str | None) -> Signature:
@@ -84,15 +85,12 @@ def _translate(
     main = subgraphs[entry.subgraph]
     if not main.outputs:
         raise ValueError("it has no output")
-    b = TFLiteBuilder(subgraphs, main, batched_tensors(main), carried)
+    b = TFLiteBuilder(subgraphs, main, carried)
     graph, names = b.graph, dict(b.names)
-
-    def shape(tensor: Tensor) -> tuple[int | None, ...]:
-        return (None, *tensor.signature[1:]) if tensor in b.batched else tensor.signature
 
     inputs = list(dict.fromkeys(main.inputs))
     graph.inputs = [
-        describe(b.names.pop(x), x, shape(x), alias)
+        describe(b.names.pop(x), x, x.signature, alias)
         for x, alias in zip(inputs, _aliases(inputs, entry.inputs), strict=True)
     ]
     b.inline(entry.subgraph, [names[tensor] for tensor in main.inputs])
@@ -100,7 +98,7 @@ def _translate(
         if b.raw(tensor) != names[tensor]:
             graph.add("Identity", b.raw(tensor), output=names[tensor])
     graph.outputs = [
-        describe(names[y], y, shape(y) or None, alias)  # an empty shape may be an unknown one
+        describe(names[y], y, y.signature or None, alias)  # an empty shape may be an unknown one
         for y, alias in zip(main.outputs, _aliases(main.outputs, entry.outputs), strict=True)
     ]
     for variable, (name, like) in b.first_reads.items():

@@ -11,7 +11,7 @@ from qnn.kernels.copies.gather import emit_gather, emit_gather_elements, emit_lo
 from qnn.kernels.rows.conversion import emit_dequantize
 from qnn.kernels.rows.maps import emit_cast
 from qnn.operations.floating import common_type
-from qnn.operations.record import Operation, family, same_rank, same_shape
+from qnn.operations.record import Operation, all_axes_but, family, same_shape, sizes_in
 from qnn.operations.site import Input, Native, Site
 from qnn.runtime.schedule import Schedule
 from qnn.runtime.view import FLOAT32, INT8, INT64, UINT8, View
@@ -121,6 +121,11 @@ def _gather_axes(
     return None if along == axis else along + (along > axis) * (indices.ndim - 1)
 
 
+def _top_shape(x: TensorType, k: TensorType, *, axis: int = -1, **attrs: int) -> Shape:
+    axis = normal_axis(axis, x.ndim)
+    return (*x.shape[:axis], *integers(sizes_in(k)), *x.shape[axis + 1 :])
+
+
 def _gathered_nd_shape(x: TensorType, indices: TensorType, *, batch_dims: int = 0) -> Shape:
     return indices.shape[:-1] + x.shape[batch_dims + indices.shape[-1] :]
 
@@ -191,6 +196,6 @@ OPERATIONS = {
     ),
     "GatherND": Operation(gather_nd, _gathered_nd_shape),
     "NonZero": Operation(non_zero, lambda x: (x.ndim, unknown()), (INT64,)),
-    "TopK": Operation(top_k, same_rank, (0, INT64), arguments=(1,)),
+    "TopK": Operation(top_k, _top_shape, (0, INT64), all_axes_but(-1), arguments=(1,)),
     "Unique": Operation(unique, dtypes=(0, INT64)),
 }

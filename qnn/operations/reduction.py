@@ -223,6 +223,10 @@ _REDUCERS: dict[str, Callable[[Array, Shape], Any]] = {
 }
 
 
+def _summed_axes(along: int, index: int, result: Any, /, x: Any, axis: Any, **attrs: int) -> Any:
+    return None if index or along == normal_axis(value_of(axis).item(), x.ndim) else along
+
+
 def _index_shape(x: TensorType, axis: int = 0, keepdims: int = 1, **attrs: int) -> Shape:
     return reduced_shape(x.shape, (normal_axis(axis, x.ndim),), keepdims)
 
@@ -292,6 +296,7 @@ OPERATIONS = {
     "CumSum": Operation(
         cumulative_sum,
         same_shape,
+        axes=_summed_axes,
         arguments=(1,),
         floating=computing(_emit_running_sum, "fiu"),
     ),

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from qnn.arrays import Array, DType
+from qnn.arrays import Array, DType, Shape
 from qnn.operations.dtypes import DTYPES
-from qnn.operations.record import Operation, family, same_rank
+from qnn.operations.record import Operation, family, or_same_rank, value_of
 from qnn.shapes.geometry import normal_axis
 from qnn.shapes.limits import check_result_shape
 from qnn.shapes.types import TensorType, unknown
@@ -108,13 +108,31 @@ _WINDOWS = {
 }
 
 
+def _transformed_axis(x: TensorType, length: Any = None, axis: TensorType | None = None) -> int:
+    return normal_axis(-2 if axis is None else value_of(axis).item(), x.ndim)
+
+
+def _spectrum_shape(
+    x: TensorType, length: Any = None, axis: Any = None, *, inverse: int = 0, onesided: int = 0
+) -> Shape:
+    along = _transformed_axis(x, length, axis)
+    whole = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
+    count = whole if length is None else value_of(length).item()
+    count = count // 2 + 1 if onesided and not inverse else count
+    return (*x.shape[:along], count, *x.shape[along + 1 : -1], 1 if inverse and onesided else 2)
+
+
+def _spectrum_axes(axis: int, index: int, result: TensorType, /, *inputs: Any, **attrs: int) -> Any:
+    return None if index or axis in (_transformed_axis(*inputs), result.ndim - 1) else axis
+
+
 def _stated_dtype(*inputs: TensorType, output_datatype: int = 1, **attrs: Any) -> DType:
     return DTYPES[output_datatype]
 
 
 OPERATIONS = {
     **family(_WINDOWS, shapes=lambda size, **attrs: (unknown(),), dtypes=_stated_dtype),
-    "DFT": Operation(dft, same_rank),
+    "DFT": Operation(dft, or_same_rank(_spectrum_shape), axes=_spectrum_axes),
     "MelWeightMatrix": Operation(
         mel_weight_matrix, lambda *_, **attrs: (unknown(), unknown()), _stated_dtype
     ),

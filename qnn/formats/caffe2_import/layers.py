@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from qnn.arrays import int64
-from qnn.formats.caffe2_import.builder import Blob, Caffe2Builder, rank_of, translates, with_int8
+from qnn.formats.caffe2_import.builder import Blob, Caffe2Builder, output_steps, rank_of, translates, with_int8
 from qnn.formats.caffe2_import.schema import Caffe2Op
 
 CONVOLUTIONS = [*with_int8("Conv", "ConvRelu", "ConvTranspose"), "Conv1D", "Conv2D", "Conv3D"]
@@ -189,7 +189,42 @@ def arithmetic(b: Caffe2Builder, op: Caffe2Op) -> Blob:
             blobs[1] = second.holding(b.add("Unsqueeze", second.value, int64(trailing[:8])))
     kind = op.base.removesuffix("Relu").replace("Sum", "Add")
     y = reduce(lambda total, x: b.add(kind, total, x), map(b.real, blobs))
-    return b.result(op, y, None if None in ranks else max(map(rank_of, blobs)))
+    rank = None if None in ranks else max(map(rank_of, blobs))
+    if op.on_server and op.base.startswith("Sum") and not op.integer("dequantize_output", 0):
+        return _rounded_like_fbgemm(b, op, y, rank)
+    return b.result(op, y, rank)
+
+
+def _rounded_like_fbgemm(b: Caffe2Builder, op: Caffe2Op, total: str, rank: int | None) -> Blob:
+    """FBGEMM sums in float, and multiplies by the reciprocal of the scale.
+
+    qnn's fixed-point Add rounds a few values the other way, which costs a ResNet-50 over 4 dB.
+    """
+    scale, zero_point = output_steps(op)
+    steps = b.add("Mul", total, np.float32(1 / scale))
+    if op.base == "SumRelu" and zero_point:
+        steps = b.add("Relu", steps)
+    y = b.quantize(steps, 1, np.array(zero_point, np.uint8))
+    return Blob(y, rank, scale, zero_point, np.uint8)
+
+
+@translates(*with_int8("RoIAlign"))
+def align_regions(b: Caffe2Builder, op: Caffe2Op) -> Blob:
+    """A region's four coordinates may follow the index of its image, which is otherwise 0."""
+    regions = b.add("Pad", b.blob(op, 1).value, int64([0, 1, 0, 0]))
+    images = b.cast(b.add("Gather", regions, int64(-5), axis=1), np.int64)
+    y = b.add(
+        "RoiAlign",
+        b.image(op, 4),
+        b.add("Slice", regions, int64([-4]), int64([6]), int64([1])),
+        images,
+        coordinate_transformation_mode=("output_" * (not op.integer("aligned", 0))) + "half_pixel",
+        output_height=op.integer("pooled_h", 1),
+        output_width=op.integer("pooled_w", 1),
+        sampling_ratio=max(op.integer("sampling_ratio", 0), 0),
+        spatial_scale=op.real("spatial_scale", 1),
+    )
+    return b.image_result(op, y, 4)
 
 
 @translates("Int8Quantize")

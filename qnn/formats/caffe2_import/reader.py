@@ -18,7 +18,7 @@ from qnn.graph.validate import validate
 
 # Operators whose result has other axes than their input, beyond a reordering.
 RESHAPING = {"Concat", "ExpandDims", "FC", "FCRelu", "Flatten", "Reshape", "Slice", "Squeeze"}
-ON_IMAGES = {"AffineChannel", "ChannelShuffle", "LRN", "ResizeNearest", "SpatialBN"}
+ON_IMAGES = {"AffineChannel", "ChannelShuffle", "LRN", "ResizeNearest", "RoIAlign", "SpatialBN"}
 
 
 def read_caffe2(

@@ -86,7 +86,8 @@ class Caffe2Op:
 
     @property
     def channels_last(self) -> bool:
-        if (order := self.text("order", "NCHW").upper()) not in ("NCHW", "NHWC"):
+        default = "NHWC" if self.kind == "Int8RoIAlign" else "NCHW"
+        if (order := self.text("order", default).upper()) not in ("NCHW", "NHWC"):
             raise ValueError(f"its order is {order!r}")
         return order == "NHWC"
 

@@ -116,13 +116,9 @@ def channel_shuffle(b: Caffe2Builder, op: Caffe2Op) -> Blob:
     return x.holding(y if op.channels_last else b.transpose(y, channels_first(rank)))
 
 
-def resizes_channels_last(op: Caffe2Op) -> bool:
-    return op.is_int8 or op.channels_last  # the Int8 form has no order
-
-
 @translates(*with_int8("ResizeNearest"))
 def resize_nearest(b: Caffe2Builder, op: Caffe2Op) -> Blob:
-    x, last = b.blob(op), resizes_channels_last(op)
+    x, last = b.blob(op), op.is_int8 or op.channels_last  # the Int8 form ignores its order
     scales = np.array([op.real(f"{side}_scale", 1) for side in ("height", "width")], np.float32)
     if len(op.inputs) > 1:
         scales = b.array(op, 1).astype(np.float32)

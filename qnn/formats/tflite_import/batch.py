@@ -15,6 +15,7 @@ from qnn.arrays import int64
 from qnn.graph.batching import sample_axes
 from qnn.graph.inference import Types
 from qnn.graph.ir import Graph, Node, TensorInfo
+from qnn.graph.simplify import prune
 from qnn.shapes.types import ENDLESS, TensorType, is_known, unknown
 
 
@@ -27,9 +28,12 @@ def with_free_batch(source: Graph) -> Graph:
             return source
     graph, types = replace(source, constants=dict(source.constants)), Types(source)
     graph.nodes = [_for_any_batch(graph, node, types) for node in source.nodes]
+    graph = prune(graph)
     types = Types(graph, batch := unknown())
     axes = sample_axes(graph, types, batch)
-    if axes is None or any(axes.get(y.name) or _counts(types[y.name]) for y in graph.outputs):
+    if axes is None or not any(y.name in axes for y in graph.outputs):
+        return source
+    if any(axes.get(y.name) or _counts(types[y.name]) for y in graph.outputs):
         return source
 
     def freed(info: TensorInfo) -> TensorInfo:

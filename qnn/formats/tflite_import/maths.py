@@ -4,7 +4,7 @@ from functools import reduce
 
 import numpy as np
 
-from qnn.arrays import int64
+from qnn.arrays import Array, int64
 from qnn.formats.tflite_import.builder import CLIP_RANGES, TFLiteBuilder, translates
 from qnn.formats.tflite_import.schema import TFLiteOp
 
@@ -38,10 +38,9 @@ REDUCTIONS = {
 }
 
 
-def _remainder(b: TFLiteBuilder, x: str, z: str) -> tuple[str, str]:
+def _remainder(b: TFLiteBuilder, x: str, z: str, zero: Array) -> tuple[str, str]:
     """Return what a division towards zero leaves, and where rounding down would go one further."""
     rest = b.add("Mod", x, z, fmod=1)
-    zero = b.add("CastLike", np.float32(0), rest)
     signs = b.add("Xor", b.add("Less", rest, zero), b.add("Less", z, zero))
     return rest, b.add("And", signs, b.add("Not", b.add("Equal", rest, zero)))
 
@@ -49,6 +48,7 @@ def _remainder(b: TFLiteBuilder, x: str, z: str) -> tuple[str, str]:
 @translates(*ELEMENTWISE)
 def elementwise(b: TFLiteBuilder, op: TFLiteOp) -> None:
     integers = op[0].dtype.kind in "iu" and op[0].scale is None
+    zero = np.zeros((), op[0].dtype if integers else np.float32)
     match op.kind, [b.real(tensor) for tensor in op.inputs]:
         case kind, operands if kind in DIRECT:
             y = b.add(DIRECT[kind], *operands)
@@ -60,9 +60,9 @@ def elementwise(b: TFLiteBuilder, op: TFLiteOp) -> None:
             quotient = b.add("Div", b.cast(x, np.float64), b.cast(z, np.float64))
             y = b.cast(b.add("Floor", quotient), np.float32)
         case "FLOOR_DIV", [x, z]:
-            y = b.add("Sub", b.add("Div", x, z), b.cast(_remainder(b, x, z)[1], op[0].dtype))
+            y = b.add("Sub", b.add("Div", x, z), b.cast(_remainder(b, x, z, zero)[1], op[0].dtype))
         case "FLOOR_MOD", [x, z]:
-            rest, overshot = _remainder(b, x, z)
+            rest, overshot = _remainder(b, x, z, zero)
             y = b.add("Where", overshot, b.add("Add", rest, z), rest)
         case "GELU", [x]:
             y = b.add("Gelu", x, approximate="tanh" if op.option("Approximate") else "none")

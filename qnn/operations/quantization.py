@@ -59,6 +59,8 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Array:
+    if x.dtype.kind == "f":
+        raise TypeError("its input is real numbers already")
     steps = x.astype(np.result_type(np.float32, x))
     if zero_point is not None:
         steps -= spread(zero_point, x, axis, block_size)

@@ -222,3 +222,23 @@ def test_a_value_for_each_channel(tmp_path, kind, inputs, arguments, expected):
         nets.fill(name, values.ravel())
     nets.op("MaxPool", "x", "x", kernel=1)  # which shows that the input has four axes
     assert_close(run(tmp_path, nets, kind, inputs, **arguments), expected, kind)
+
+
+@pytest.mark.parametrize("kind", ["RoIAlign", "Int8RoIAlign"])
+@pytest.mark.parametrize("images", [[], [1]])
+def test_regions_with_and_without_the_index_of_their_image(tmp_path, kind, images):
+    nets, order = Caffe2Nets(), {} if kind.startswith("Int8") else {"order": "NHWC"}
+    nets.fill("r", np.float32([[*images, 2, 4, 10, 8]]))
+    arguments = {"pooled_w": 2, "spatial_scale": 0.5, "aligned": 1, **order, **Y_STEPS}
+    region = X[sum(images), 2:4, 1:5].reshape(1, 1, 2, 2, 2, 4)
+    assert_close(run(tmp_path, nets, kind, "a r", **arguments), region.mean((2, 4)), kind)
+
+
+@pytest.mark.parametrize("zero_point", [0, 100])
+def test_fbgemm_sums_in_float(tmp_path, zero_point):
+    nets, scale = Caffe2Nets(), np.float32(0.0731)
+    nets.op("Int8Quantize", "x", "b", **steps(0.0617, 128))
+    y = run(tmp_path, nets, "Int8SumRelu", "a b", **SERVER, **steps(float(scale), zero_point))
+    total = np.float32(X) + np.rint(np.float32(X) / np.float32(0.0617)) * np.float32(0.0617)
+    expected = np.rint(total / scale).clip(0, 255 - zero_point) * scale
+    np.testing.assert_array_equal(y, expected)

@@ -102,7 +102,7 @@ def test_onnx_node_tests():
 
 
 def test_compatibility():
-    supported, unsupported = (one_node(op, floats(2, 2))[0] for op in ("Sqrt", "Det"))
+    supported, unsupported = (one_node(op, floats(2, 2))[0] for op in ("Unique", "Det"))
     assert backend.is_compatible(supported)
     assert not backend.is_compatible(supported, strict=True)
     assert not backend.is_compatible(supported, "CUDA:0")

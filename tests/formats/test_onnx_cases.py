@@ -293,4 +293,4 @@ def test_a_shift_along_a_large_batch(f):
 def test_floats_cannot_be_dequantized(f):
     y = f.add("DequantizeLinear", f.input(row(1), 2), F32(3))
     with pytest.raises(qnn.ModelError, match="real numbers already"):
-        f.result(y)
+        f.result(y, strict=False)

@@ -142,8 +142,8 @@ def test_every_changed_byte_is_noticed(saved):
 
 def test_a_later_version_is_named(saved):
     contents = saved.read_bytes()
-    saved.write_bytes(contents[:8] + struct.pack("<I", 2) + contents[12:])
-    with pytest.raises(qnn.ModelError, match="format version 2 and this qnn reads version 1"):
+    saved.write_bytes(contents[:8] + struct.pack("<I", 3) + contents[12:])
+    with pytest.raises(qnn.ModelError, match="version 3 and this qnn reads versions 1 to 2"):
         qnn.load(saved)
 
 

@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 
 from qnn.arrays import int64
-from qnn.formats.caffe2_import.builder import Blob, Caffe2Builder, output_steps, rank_of, translates, with_int8
+from qnn.formats.caffe2_import.builder import (
+    Blob,
+    Caffe2Builder,
+    output_steps,
+    rank_of,
+    translates,
+    with_int8,
+)
 from qnn.formats.caffe2_import.schema import Caffe2Op
 
 CONVOLUTIONS = [*with_int8("Conv", "ConvRelu", "ConvTranspose"), "Conv1D", "Conv2D", "Conv3D"]

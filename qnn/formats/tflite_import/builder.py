@@ -37,10 +37,7 @@ class TFLiteBuilder(GraphBuilder):
     """
 
     def __init__(
-        self,
-        subgraphs: list[Subgraph],
-        main: Subgraph,
-        carried: Collection[Variable]
+        self, subgraphs: list[Subgraph], main: Subgraph, carried: Collection[Variable]
     ) -> None:
         super().__init__()
         self.subgraphs = subgraphs

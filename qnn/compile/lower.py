@@ -9,7 +9,7 @@ from qnn.graph.inference import Types, may_hold_sizes
 from qnn.graph.ir import Graph, Node
 from qnn.kernels.output import Quantization
 from qnn.kernels.rows.conversion import emit_dequantize
-from qnn.operations import MISFITS, MOVEMENT, OPERATIONS, RANDOM, SHAPE_READERS, evaluate
+from qnn.operations import MISFITS, MOVEMENT, OPERATIONS, RANDOM, SHAPE_READERS, fold
 from qnn.operations.elementwise import clamp_bounds
 from qnn.operations.evaluation import prepare
 from qnn.operations.quantization import quantization_of
@@ -101,7 +101,7 @@ class Lowering(Surroundings):
         if x.name in self._constants or not self.is_constant(x.name):
             return self._constants.get(x.name)
         node = self.producers[x.name]
-        results = evaluate(node, [self._constants.get(name) for name in node.inputs])
+        results = fold(node, [self._constants.get(name) for name in node.inputs])
         return results[node.outputs.index(x.name)]
 
     def _rounded(self, name: str) -> tuple[object, ...] | None:

@@ -18,7 +18,7 @@ from qnn.graph.branches import are_met
 from qnn.graph.inference import NO_DTYPE, compute_on_sizes, may_hold_sizes
 from qnn.graph.ir import Node
 from qnn.kernels.rows.conversion import emit_dequantize
-from qnn.operations import MISFITS, SHAPE_READERS, evaluate
+from qnn.operations import MISFITS, SHAPE_READERS, fold
 from qnn.operations.evaluation import as_tuple
 from qnn.operations.site import Input
 from qnn.runtime.link import Template
@@ -105,7 +105,7 @@ class Walk:
                 ]
 
         def compute(*arrays: Array | None) -> list[Array]:
-            return list(map(typed, evaluate(node, list(map(typed, arrays, inputs))), results))
+            return list(map(typed, fold(node, list(map(typed, arrays, inputs))), results))
 
         together = derive(compute, *values)
         return [derive(itemgetter(index), together) for index in range(len(results))]

@@ -16,7 +16,7 @@ from qnn.errors import ModelError
 from qnn.graph.batching import keeps_samples_apart
 from qnn.graph.branches import are_met
 from qnn.graph.ir import Graph
-from qnn.operations import MOVEMENT, evaluate
+from qnn.operations import MOVEMENT, blas, evaluate
 from qnn.runtime import native
 from qnn.runtime.cache import Binder, ProgramCache
 from qnn.runtime.chunks import ChunkedProgram, chunk_size
@@ -69,7 +69,7 @@ class Planner:
             values.update(
                 zip(stage.exports, self._run_program(stage, values, threads, observe), strict=True)
             )
-            with native.StandardFloats():
+            with native.StandardFloats(), blas.limited_to(threads or native.get_threads()):
                 for instruction in stage.numpy:
                     self._run_numpy(instruction, values, observe)
         return self._run_program(self.stages[-1], values, threads, observe)

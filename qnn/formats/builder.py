@@ -11,7 +11,7 @@ import numpy as np
 from qnn.arrays import Array, DType
 from qnn.errors import ModelError, unsupported_operators
 from qnn.graph.ir import Graph, Node, Operand
-from qnn.operations import MISFITS, evaluate
+from qnn.operations import MISFITS, fold
 from qnn.operations.dtypes import DTYPE_CODES
 from qnn.shapes.limits import MAX_NODES, outputs_limited_to
 
@@ -120,7 +120,7 @@ class GraphBuilder:
             if all(self.known(name) is not None for name in filter(None, node.inputs)):
                 inputs = [self.known(name) for name in node.inputs]
                 with outputs_limited_to(MAX_KNOWN):
-                    results = evaluate(node, inputs)
+                    results = fold(node, inputs)
                 self._known.update(zip(node.outputs, results, strict=False))
         return self._known.get(value)
 

@@ -15,7 +15,7 @@ from qnn.graph.branches import find_guards
 from qnn.graph.inference import Types
 from qnn.graph.ir import Graph, Node
 from qnn.graph.patterns import PASSES, Finder
-from qnn.operations import MISFITS, MOVEMENT, RANDOM, evaluate
+from qnn.operations import MISFITS, MOVEMENT, RANDOM, evaluate, fold
 from qnn.operations.control import is_true
 from qnn.shapes.geometry import normal_axes, normal_axis, pad_pairs
 from qnn.shapes.limits import outputs_limited_to
@@ -184,7 +184,7 @@ class _Rewriter:
             return None
         try:
             with outputs_limited_to(min(self.budget, max(size, _SMALL))):
-                results = evaluate(node, inputs)
+                results = fold(node, inputs)
         except MemoryError:
             return None
         for result in results:

@@ -23,7 +23,7 @@ from qnn.operations import (
     signal,
     tflite,
 )
-from qnn.operations.evaluation import MISFITS, OPERATIONS, evaluate
+from qnn.operations.evaluation import MISFITS, OPERATIONS, evaluate, fold
 
 __all__ = [
     "ELEMENTWISE",
@@ -33,6 +33,7 @@ __all__ = [
     "RANDOM",
     "SHAPE_READERS",
     "evaluate",
+    "fold",
 ]
 
 for _family in (

@@ -12,6 +12,7 @@ import numpy as np
 from qnn.arrays import Array, Shape
 from qnn.kernels.attention.attention import emit_attention, emit_rotation
 from qnn.kernels.copies.gather import emit_gather
+from qnn.operations import blas
 from qnn.operations.float_layers import float_type, in_float32
 from qnn.operations.record import Operation, same_shape
 from qnn.operations.reduction import lowest
@@ -90,7 +91,7 @@ def attention(
     shape = check_result_shape((batch, heads, queries, key.shape[2]))
     check_result_shape((batch, heads, queries, value.shape[3]))
     scale = 1 / math.sqrt(size) if scale is None else scale
-    scaled = (query * scale) @ _shared_by(key, heads).mT
+    scaled = blas.product(query * scale, _shared_by(key, heads).mT)
     masked = capped = softcap * np.tanh(scaled / softcap) if softcap > 0 else scaled
     if mask is not None:
         mask = np.broadcast_to(mask, shape)
@@ -98,7 +99,7 @@ def attention(
     if is_causal:
         masked = np.where(np.tri(queries, shape[3], earlier, bool), masked, -np.inf)
     weights = _weights(masked)
-    result = _join_heads(weights @ _shared_by(value, heads), rank)
+    result = _join_heads(blas.product(weights, _shared_by(value, heads)), rank)
     return result, key, value, (scaled, capped, masked, weights)[qk_matmul_output_mode]
 
 

@@ -14,6 +14,7 @@ from qnn.kernels.convolution.float_transposed import pack_transposed
 from qnn.kernels.convolution.floating import FloatFilter
 from qnn.kernels.convolution.geometry import Geometry
 from qnn.kernels.convolution.transposed import TransposedFilter
+from qnn.operations import blas
 from qnn.operations.float_layers import float_constant, float_type, fold_layer, in_float32
 from qnn.operations.linear import (
     constant_bias,
@@ -57,7 +58,7 @@ def _check_weight(x: Array, weight: Array, channels: int, group: int, kernel: In
 
 def _grouped_product(rows: Array, filters: Array) -> Array:
     """Multiply (rows, group, depth) by (group, depth, outputs) into (rows, group, outputs)."""
-    return np.asarray(rows.swapaxes(0, 1) @ filters).swapaxes(0, 1)
+    return np.asarray(blas.product(rows.swapaxes(0, 1), filters)).swapaxes(0, 1)
 
 
 def conv(

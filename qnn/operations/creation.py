@@ -158,6 +158,7 @@ OPERATIONS = {
         one_hot,
         _one_hot_shape,
         (2,),
+        widens=False,
         floating=_prepare_one_hot,
     ),
     "Range": Operation(range_, lambda *bounds: (unknown(),)),
@@ -180,6 +181,7 @@ OPERATIONS = {
         _tiled_shape,
         axes=_tile_axes,
         arguments=(1,),
+        widens=False,
         floating=_prepare_tile,
     ),
 }

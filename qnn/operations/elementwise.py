@@ -249,9 +249,13 @@ _SHARED: dict[str, Any] = {
     "role": Role.TABLE,
     "integer": tables.prepare_table,
 }
+_ROUNDED_ONCE = {*_TESTS, "Add", "Div", "Mul", "Neg", "Sqrt", "Sub", "Where"}
 OPERATIONS = {
     op: Operation(
-        reference, floating=floating.ELEMENTWISE.get(op), **_SHARED | _PARTICULARS.get(op, {})
+        reference,
+        widens=op not in _ROUNDED_ONCE,
+        floating=floating.ELEMENTWISE.get(op),
+        **_SHARED | _PARTICULARS.get(op, {}),
     )
     for op, reference in _REFERENCES.items()
 }

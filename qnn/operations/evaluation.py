@@ -8,19 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from qnn.arrays import Array
+from qnn.arrays import Array, DType
 from qnn.errors import ModelError
 from qnn.graph.ir import Node
 from qnn.kernels.rows.conversion import emit_dequantize
 from qnn.operations.record import Operation
 from qnn.operations.site import Input, Native, Site, Unsupported
 from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import FLOAT16, FLOAT32
 
 OPERATIONS: dict[str, Operation] = {}
 """The package fills it from the families, some of which evaluate nodes themselves."""
 
 MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
 """What NumPy and Python raise when shapes, types or attributes do not fit an operation."""
+
+_NARROW = (FLOAT16, FLOAT32)
 
 
 @functools.cache
@@ -38,23 +41,33 @@ def as_tuple(result: Any) -> tuple[Any, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def _retyped(x: Array | None, old: type, new: type) -> Array | None:
-    return x.astype(new) if x is not None and x.dtype == old else x
+def _retyped(x: Array | None, old: tuple[DType, ...], new: DType) -> Array | None:
+    return x.astype(new, copy=False) if x is not None and x.dtype in old else x
 
 
-def _apply(node: Node, inputs: Sequence[Array | None]) -> tuple[Any, ...]:
-    operation = OPERATIONS[node.op]
-    if operation.widens and inputs and inputs[0] is not None and inputs[0].dtype == np.float16:
-        results = _apply(node, [_retyped(x, np.float16, np.float32) for x in inputs])
-        return tuple(_retyped(y, np.float32, np.float16) for y in results)
+def _apply(node: Node, inputs: Sequence[Array | None], wide: DType) -> tuple[Any, ...]:
+    operation, first = OPERATIONS[node.op], inputs[0] if inputs else None
+    if operation.widens and first is not None and first.dtype in _NARROW and first.dtype != wide:
+        results = _apply(node, [_retyped(x, _NARROW, wide) for x in inputs], wide)
+        return tuple(_retyped(y, (wide,), first.dtype) for y in results)
     return as_tuple(operation.reference(*inputs, **keywords(node)))
 
 
-def evaluate(node: Node, inputs: Sequence[Array | None]) -> tuple[Array, ...]:
-    """Return one array for each of the node's outputs."""
+def fold(node: Node, inputs: Sequence[Array | None]) -> tuple[Array, ...]:
+    """Evaluate a node whose results become constants: in float64, rounded once.
+
+    NumPy's float32 functions and products differ from one CPU to the next.
+    """
+    return evaluate(node, inputs, np.dtype(np.float64))
+
+
+def evaluate(
+    node: Node, inputs: Sequence[Array | None], wide: DType = FLOAT32
+) -> tuple[Array, ...]:
+    """Return one array for each of the node's outputs. Narrower floats compute as `wide`."""
     try:
         with np.errstate(all="ignore"):
-            results = _apply(node, inputs)
+            results = _apply(node, inputs, wide)
     except MISFITS as error:
         shapes = ", ".join(str(value.shape) for value in inputs if value is not None)
         cause = f"unknown value {error}" if isinstance(error, KeyError) else error

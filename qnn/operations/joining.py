@@ -206,6 +206,7 @@ OPERATIONS = {
         role=Role.MOVEMENT,
         on_sizes=concat,
         commutes_with_rounding=True,
+        widens=False,
         integer=_prepare_concat,
     ),
     "Pad": Operation(
@@ -214,6 +215,7 @@ OPERATIONS = {
         axes=_pad_axes,
         role=Role.MOVEMENT,
         arguments=(1, 3),
+        widens=False,
         supports=_supports_pad,
         integer=_prepare_pad,
         floating=_prepare_plain_pad,

@@ -9,6 +9,7 @@ from qnn.arrays import Array, Shape
 from qnn.kernels.convolution.filter import Filter
 from qnn.kernels.convolution.geometry import Geometry
 from qnn.kernels.convolution.requantization import Requantization, requantization
+from qnn.operations import blas
 from qnn.operations.float_layers import prepare_gemm, prepare_linear, prepare_matmul
 from qnn.operations.record import Operation, Role
 from qnn.operations.site import Input, Native, Site, Unsupported
@@ -26,8 +27,8 @@ def matmul(a: Array, b: Array) -> Any:
     check_result_shape(batch + a.shape[-2:-1] + b.shape[1:][-1:])
     if a.ndim > 2 and b.ndim == 2:  # One large product is faster than a stack of small ones.
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-        return (rows @ b).reshape(*a.shape[:-1], b.shape[1])
-    return a @ b
+        return blas.product(rows, b).reshape(*a.shape[:-1], b.shape[1])
+    return blas.product(a, b)
 
 
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Any:
@@ -50,7 +51,7 @@ def gemm(
 
 
 def einsum(first: Array, *rest: Array, equation: str) -> Array:
-    return np.asarray(np.einsum(equation, first, *rest, optimize=True), first.dtype)
+    return np.asarray(blas.contraction(equation, first, *rest), first.dtype)
 
 
 def product_shape(a: TensorType, b: TensorType, *others: Any) -> Shape:

@@ -52,7 +52,8 @@ class Operation:
     commutes_with_rounding: bool = False
     """Whether quantizing the inputs gives the same bytes as quantizing the result."""
     widens: bool = True
-    """Whether the reference gets float16 as float32, since NumPy would round every step."""
+    """Whether the reference gets wider floats: float32 for float16, and float64 where it makes a
+    constant. One that rounds at most once, as IEEE 754 says, has no need of that."""
     supports: Callable[..., None] | None = None
     """From TensorTypes, raises Unsupported if `integer` would refuse even quantized inputs."""
     integer: Callable[..., Native] | None = None

@@ -10,7 +10,7 @@ import numpy as np
 from qnn.arrays import Array, Shape
 from qnn.kernels.recurrent.recurrent import Recurrent
 from qnn.kernels.rows.maps import emit_cast
-from qnn.operations import elementwise
+from qnn.operations import blas, elementwise
 from qnn.operations.float_layers import float_constant, float_type, in_float32
 from qnn.operations.record import Operation, family
 from qnn.operations.site import Input, Native, Site, Unsupported
@@ -71,7 +71,7 @@ def recur(
         for state in initial
     ]
     for side, backward in enumerate(backwards):
-        projected = x @ weight[side].T
+        projected = blas.product(x, weight[side].T)
         if bias is not None:
             projected += bias[side, : weight.shape[1]]
         own = functions[side * per_side : (side + 1) * per_side]
@@ -87,7 +87,7 @@ def recur(
 
 def _project(h: Array, side: int, weight: Array, bias: Array | None, rows: slice) -> Any:
     """Apply some rows of the recurrent weight, whose bias is the second half of `bias`."""
-    product = h @ weight[side, rows].T
+    product = blas.product(h, weight[side, rows].T)
     return product if bias is None else product + bias[side, weight.shape[1] :][rows]
 
 

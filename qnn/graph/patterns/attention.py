@@ -12,7 +12,7 @@ from qnn.graph.ir import Graph, Node
 from qnn.graph.patterns.finder import Finder
 from qnn.graph.patterns.layouts import MOVES, Layout, runs
 from qnn.graph.patterns.masks import Masks, Selection
-from qnn.operations import ELEMENTWISE, MISFITS, evaluate
+from qnn.operations import ELEMENTWISE, MISFITS, fold
 from qnn.shapes.types import may_differ, quotient
 
 _LONGEST_CHAIN = 16
@@ -56,7 +56,7 @@ def _number(finder: Finder, name: str, depth: int = 0) -> Array | None:
     if value is None and node and finder.sizes.shape(name) in ((), (1,)):
         inputs = [_number(finder, source, depth + 1) for source in node.inputs[:2]]
         if len(node.inputs) <= 2 and all(each is not None for each in inputs):
-            (value,) = evaluate(node, inputs)
+            (value,) = fold(node, inputs)
     return value if value is not None and value.size == 1 else None
 
 

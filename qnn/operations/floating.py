@@ -112,7 +112,8 @@ def _emit_mean(schedule: Schedule, *views: View) -> View:
 
 
 _KERNELS = {
-    **{op: op.lower() for op in ("Ceil", "Cos", "Erf", "Exp", "Expm1", "Floor", "Log", "Log1p")},
+    **{op: op.lower() for op in ("Atan", "Ceil", "Cos", "Erf", "Exp", "Expm1", "Floor", "Log")},
+    "Log1p": "log1p",
     **{op: op.lower() for op in ("Mish", "Round", "Sigmoid", "Sin", "Softplus", "Sqrt", "Tanh")},
     "HardSwish": "hard_swish",
     "Swish": "silu",

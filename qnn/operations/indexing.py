@@ -1,19 +1,21 @@
 """Gathers, scatters and selections."""
 
+import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from qnn.arrays import Array, Shape
-from qnn.kernels.copies.gather import emit_gather, emit_gather_elements, emit_lookup
+from qnn.kernels.copies import gather as steps
+from qnn.kernels.reductions.lines import emit_top_indices
 from qnn.kernels.rows.conversion import emit_dequantize
-from qnn.kernels.rows.maps import emit_cast
-from qnn.operations.floating import common_type
-from qnn.operations.record import Operation, all_axes_but, family, same_shape, sizes_in
-from qnn.operations.site import Input, Native, Site
+from qnn.kernels.rows.maps import WORKING_TYPES, emit_cast, emit_where
+from qnn.operations.floating import NUMBERS, common_type
+from qnn.operations.record import Operation, all_axes_but, same_shape, sizes_in
+from qnn.operations.site import Input, Native, Site, Unsupported
 from qnn.runtime.schedule import Schedule
+from qnn.runtime.sizes import derive
 from qnn.runtime.view import FLOAT32, INT8, INT64, UINT8, View
 from qnn.shapes.geometry import integers, normal_axis
 from qnn.shapes.limits import check_result_shape
@@ -138,7 +140,7 @@ def _prepare_gather(site: Site, x: Input, indices: Input, *, axis: int = 0) -> N
 
     def emit(schedule: Schedule, x: View, indices: View) -> View:
         return emit_dequantize(
-            schedule, emit_gather(schedule, x, indices, normal_axis(axis, x.ndim))
+            schedule, steps.emit_gather(schedule, x, indices, normal_axis(axis, x.ndim))
         )
 
     return Native(emit, (x, indices))
@@ -157,7 +159,7 @@ def _prepare_lookup(x: Input, indices: Input, axis: int) -> Native:
     constants = (table, scale, zero_point) if zero_point.any() else (table, scale)
 
     def emit(schedule: Schedule, indices: View) -> View:
-        found = emit_lookup(schedule, indices, axis, *map(schedule.constant, constants))
+        found = steps.emit_lookup(schedule, indices, axis, *map(schedule.constant, constants))
         return emit_cast(schedule, found, x.dtype)
 
     return Native(emit, (indices,))
@@ -167,19 +169,68 @@ def _prepare_gather_elements(site: Site, x: Input, indices: Input, *, axis: int 
     common_type("iu", indices)
 
     def emit(schedule: Schedule, x: View, indices: View) -> View:
-        return emit_gather_elements(schedule, x, indices, normal_axis(axis, x.ndim))
+        return steps.emit_gather_elements(schedule, x, indices, normal_axis(axis, x.ndim))
 
     return Native(emit, (x, indices))
 
 
-_OF_THE_SAME_SHAPE: dict[str, Callable[..., Any]] = {
-    "ReverseSequence": reverse_sequence,
-    "ScatterElements": scatter_elements,
-    "ScatterND": scatter_nd,
-    "Trilu": trilu,
-}
+def _prepare_gather_nd(site: Site, x: Input, indices: Input, *, batch_dims: int = 0) -> Native:
+    common_type("iu", indices)
+    return Native(functools.partial(steps.emit_gather_nd, batch_dims=batch_dims), (x, indices))
+
+
+def _prepare_scatter(
+    site: Site, x: Input, indices: Input, updates: Input, *, axis: int = 0, reduction: str = "none"
+) -> Native:
+    common_type("iu", indices)
+    if x.dtype != updates.dtype:
+        raise Unsupported(f"it writes {updates.dtype} to {x.dtype}")
+    if reduction != "none" and (reduction, x.dtype) != ("add", FLOAT32):
+        raise Unsupported(f"its reduction is {reduction} of {x.dtype}")
+
+    def emit(schedule: Schedule, x: View, indices: View, updates: View) -> View:
+        if x.flipped != updates.flipped:
+            x, updates = schedule.unsigned(x), schedule.unsigned(updates)
+        if site.node.op == "ScatterND":
+            return steps.emit_scatter_nd(schedule, x, indices, updates, reduction)
+        along = normal_axis(axis, x.ndim)
+        return steps.emit_scatter_elements(schedule, x, indices, updates, along, reduction)
+
+    return Native(emit, (x, indices, updates))
+
+
+def _prepare_top_k(
+    site: Site, x: Input, k: Input, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> Native:
+    if (working := WORKING_TYPES[common_type(NUMBERS, x)]) == INT64:
+        raise Unsupported(f"its input {x.name!r} is int64")
+
+    def emit(schedule: Schedule, x: View, k: Array) -> tuple[View, View]:
+        along, keys = normal_axis(axis, x.ndim), emit_cast(schedule, x, working)
+        indices = emit_top_indices(schedule, keys, along, k.item(), lowest=not largest)
+        return steps.emit_gather_elements(schedule, x, indices, along), indices
+
+    return Native(emit, (x,), (k,))
+
+
+def _prepare_trilu(site: Site, x: Input, k: Input | None = None, *, upper: int = 1) -> Native:
+    common_type(NUMBERS, x)
+
+    def kept(rows: int, columns: int, diagonal: int) -> Array:
+        return trilu(np.ones((rows, columns), bool), np.array(diagonal), upper=upper)
+
+    def emit(schedule: Schedule, x: View, k: Array | None) -> View:
+        mask = schedule.constant(derive(kept, *x.shape[-2:], 0 if k is None else k.item()))
+        return emit_where(schedule, mask, x, schedule.constant(np.zeros((), x.dtype)))
+
+    return Native(emit, (x,), (k,))
+
+
 OPERATIONS = {
-    **family(_OF_THE_SAME_SHAPE, shapes=same_shape),
+    "ReverseSequence": Operation(reverse_sequence, same_shape),
+    "ScatterElements": Operation(scatter_elements, same_shape, floating=_prepare_scatter),
+    "ScatterND": Operation(scatter_nd, same_shape, floating=_prepare_scatter),
+    "Trilu": Operation(trilu, same_shape, arguments=(1,), widens=False, floating=_prepare_trilu),
     "Compress": Operation(compress),
     "Gather": Operation(
         gather,
@@ -194,8 +245,10 @@ OPERATIONS = {
         lambda x, indices, axis=0: indices.shape,
         floating=_prepare_gather_elements,
     ),
-    "GatherND": Operation(gather_nd, _gathered_nd_shape),
+    "GatherND": Operation(gather_nd, _gathered_nd_shape, floating=_prepare_gather_nd),
     "NonZero": Operation(non_zero, lambda x: (x.ndim, unknown()), (INT64,)),
-    "TopK": Operation(top_k, _top_shape, (0, INT64), all_axes_but(-1), arguments=(1,)),
+    "TopK": Operation(
+        top_k, _top_shape, (0, INT64), all_axes_but(-1), arguments=(1,), floating=_prepare_top_k
+    ),
     "Unique": Operation(unique, dtypes=(0, INT64)),
 }

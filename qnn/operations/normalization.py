@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from qnn.arrays import Array, Shape
+from qnn.kernels.copies.movement import emit_constant_pad
 from qnn.kernels.reductions import lines
 from qnn.kernels.reductions.quantized import emit_softmax
-from qnn.kernels.rows.arithmetic import emit_binary
-from qnn.kernels.rows.maps import emit_floats
+from qnn.kernels.rows.arithmetic import emit_binary, emit_power
+from qnn.kernels.rows.maps import emit_floats, number
 from qnn.operations.floating import computing
 from qnn.operations.record import Operation, Role, all_axes_but, first_axis, same_shape
 from qnn.operations.reduction import lowest, mean
@@ -194,6 +196,17 @@ def _emit_group_norm(
     return lines.emit_group_norm(schedule, x, scale, bias, num_groups or x.shape[1], epsilon)
 
 
+def _emit_local_response(
+    schedule: Schedule, x: View, size: int, alpha: float, beta: float, bias: float
+) -> View:
+    widths = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.ndim)]
+    squares = emit_constant_pad(schedule, emit_binary(schedule, "multiply", x, x), widths, 0)
+    near = replace(squares, shape=(*x.shape, size), strides=(*squares.strides, squares.strides[1]))
+    sums = schedule.reshape(lines.emit_reduction(schedule, near, [x.ndim], "sum"), x.shape)
+    base = emit_binary(schedule, "add", emit_binary(schedule, "multiply", sums, alpha / size), bias)
+    return emit_binary(schedule, "divide", x, emit_power(schedule, base, number(schedule, beta)))
+
+
 def _emit_softmax(schedule: Schedule, x: View, axis: int, logarithm: bool = False) -> View:
     return lines.emit_softmax(schedule, x, normal_axis(axis, x.ndim), logarithm=logarithm)
 
@@ -229,7 +242,7 @@ OPERATIONS = {
         log_softmax, floating=computing(functools.partial(_emit_softmax, logarithm=True))
     ),
     "LpNormalization": _AlongAnAxis(lp_normalization, floating=_prepare_unit_length),
-    "LRN": _OfEachSample(local_response_normalization),
+    "LRN": _OfEachSample(local_response_normalization, floating=computing(_emit_local_response)),
     "BatchNormalization": Operation(
         batch_normalization,
         same_shape,

@@ -112,7 +112,7 @@ def _emit_log_sum(schedule: Schedule, x: View, axes: Shape) -> View:
 
 _ON_PLAIN_VALUES: dict[str, tuple[Callable[[Schedule, View, Shape], View], str]] = {
     "ReduceL1": (functools.partial(lines.emit_length, p=1), FLOATS),
-    "ReduceL2": (functools.partial(lines.emit_length, p=2), FLOATS),
+    "ReduceL2": (lines.emit_scaled_length, FLOATS),
     "ReduceLogSum": (_emit_log_sum, FLOATS),
     "ReduceLogSumExp": (lines.emit_log_sum_exp, FLOATS),
     "ReduceMax": (functools.partial(lines.emit_reduction, name="highest"), NUMBERS),

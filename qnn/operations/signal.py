@@ -1,16 +1,27 @@
 """Audio front ends. A signal's last axis holds a real value, or a real and an imaginary one."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from qnn.arrays import Array, DType, Shape
+from qnn.kernels.convolution.floating import FloatFilter
+from qnn.kernels.matrix.floating import Ending
 from qnn.operations.dtypes import DTYPES
+from qnn.operations.float_layers import NO_WINDOW, float_type, in_float32
 from qnn.operations.record import Operation, family, or_same_rank, value_of
+from qnn.operations.site import Input, Native, Site, Unsupported
+from qnn.runtime.schedule import Schedule
+from qnn.runtime.view import FLOAT32, View
 from qnn.shapes.geometry import normal_axis
 from qnn.shapes.limits import check_result_shape
-from qnn.shapes.types import TensorType, unknown
+from qnn.shapes.types import TensorType, is_known, unknown
+
+Emit = Callable[[Schedule, View], View]
+LARGEST_MATRIX = 1 << 21  # elements: a real frame of 1024 samples
 
 
 def _to_numbers(x: Array) -> Array:
@@ -101,6 +112,85 @@ def mel_weight_matrix(
     return np.asarray(np.maximum(1 - np.abs(offset) / width, 0), DTYPES[output_datatype])
 
 
+def _as_product(transform: Callable[[Array], Array], inputs: int, outputs: int) -> Emit:
+    """Return steps that apply a linear function to rows of (length, 1 or 2) floats.
+
+    Its matrix is what it makes of unit vectors. Frames are short, so a product is fast enough.
+    """
+    if not 0 < inputs * max(inputs, outputs) <= LARGEST_MATRIX:
+        raise Unsupported(f"its frames have {inputs} values, which is too long for a product")
+    matrix = transform(np.eye(inputs)).reshape(inputs, -1).T.astype(FLOAT32)
+    layer, ending = FloatFilter(matrix, NO_WINDOW), Ending.of(np.zeros(len(matrix)))
+
+    def emit(schedule: Schedule, rows: View) -> View:
+        flat = schedule.reshape(rows, (*rows.shape[:-2], rows.shape[-2] * rows.shape[-1]))
+        return layer.emit_linear(schedule, flat, ending)
+
+    return emit
+
+
+def _constants(*inputs: Input | None) -> list[Array | None]:
+    for x in filter(None, inputs):
+        if x.real() is None:
+            raise Unsupported(f"its input {x.name!r} is not a constant")
+    return [x and x.real() for x in inputs]
+
+
+def _fixed_size(x: Input, axis: int) -> int:
+    if x.dims is None or not is_known([x.shape[axis]]):
+        raise Unsupported(f"axis {axis} of {x.name!r} has no fixed size")
+    return x.shape[axis]
+
+
+def _prepare_dft(site: Site, x: Input, *arguments: Input | None, **attrs: int) -> Native:
+    if attrs.get("inverse") and not attrs.get("onesided"):
+        # ONNX's conformance test of this form holds it to the rounding errors of NumPy's FFT.
+        raise Unsupported("it is an inverse with complex results")
+    length, axis = (*_constants(*arguments), None, None)[:2]
+    parts, along = _fixed_size(x, -1), normal_axis(-2 if axis is None else axis.item(), x.ndim)
+    size, dtype = _fixed_size(x, along), float_type(x)
+    product = _as_product(
+        lambda units: dft(units.reshape(-1, size, parts), length, **attrs),
+        size * parts,
+        2 * (size if length is None else length.item()),
+    )
+    result_parts = 1 if attrs.get("inverse") else 2
+    order = [*(each for each in range(x.ndim - 1) if each != along), along, x.ndim - 1]
+
+    def emit(schedule: Schedule, x: View) -> View:
+        y = product(schedule, x.transpose(order))
+        y = schedule.reshape(y, (*y.shape[:-1], y.shape[-1] // result_parts, result_parts))
+        return y.transpose(np.argsort(order).tolist())
+
+    return Native(in_float32(emit, dtype), (x,))
+
+
+def _prepare_stft(site: Site, x: Input, *arguments: Input | None, **attrs: int) -> Native:
+    step, window, length = (*_constants(*arguments), None, None)[:3]
+    assert step is not None
+    parts, hop, dtype = 1 if x.rank == 2 else _fixed_size(x, -1), step.item(), float_type(x)
+    if hop < 1:
+        raise ValueError(f"frame_step is {hop}; it must be positive")
+    size = _fixed_size(x, 1) if window is None and length is None else 0
+    size = size or int(length.item() if length is not None else np.size(window))
+    product = _as_product(
+        lambda units: stft(units.reshape(-1, size, parts), step, window, length, **attrs),
+        size * parts,
+        2 * size,
+    )
+
+    def emit(schedule: Schedule, x: View) -> View:
+        if x.shape[1] < size:
+            raise ValueError(f"the signal is shorter than a frame of {size}")
+        x = schedule.contiguous(x)
+        counts, sample = (x.shape[0], (x.shape[1] - size) // hop + 1), 4 * parts
+        strides = (x.strides[0], hop * sample, sample, 4)
+        y = product(schedule, replace(x, shape=(*counts, size, parts), strides=strides))
+        return schedule.reshape(y, (*counts, y.shape[-1] // 2, 2))
+
+    return Native(in_float32(emit, dtype), (x,))
+
+
 _WINDOWS = {
     "BlackmanWindow": blackman_window,
     "HammingWindow": hamming_window,
@@ -132,9 +222,13 @@ def _stated_dtype(*inputs: TensorType, output_datatype: int = 1, **attrs: Any) -
 
 OPERATIONS = {
     **family(_WINDOWS, shapes=lambda size, **attrs: (unknown(),), dtypes=_stated_dtype),
-    "DFT": Operation(dft, or_same_rank(_spectrum_shape), axes=_spectrum_axes),
-    "MelWeightMatrix": Operation(
-        mel_weight_matrix, lambda *_, **attrs: (unknown(), unknown()), _stated_dtype
+    "DFT": Operation(
+        dft, or_same_rank(_spectrum_shape), axes=_spectrum_axes, floating=_prepare_dft
     ),
-    "STFT": Operation(stft, lambda x, *_, **attrs: (x.shape[0], unknown(), unknown(), 2)),
+    "MelWeightMatrix": Operation(
+        mel_weight_matrix, lambda *_, **attrs: (unknown(), unknown()), _stated_dtype, widens=False
+    ),
+    "STFT": Operation(
+        stft, lambda x, *_, **attrs: (x.shape[0], unknown(), unknown(), 2), floating=_prepare_stft
+    ),
 }

@@ -38,7 +38,7 @@ from qnn.ops.pooling import (
     MaxPool1d,
     MaxPool2d,
 )
-from qnn.ops.reductions import LayerNorm, Softmax
+from qnn.ops.reductions import LayerNorm, RMSNorm, Softmax
 from qnn.ops.resize import Resize
 
 __all__ = [
@@ -73,6 +73,7 @@ __all__ = [
     "PReLU",
     "Pad",
     "Quantize",
+    "RMSNorm",
     "ReLU",
     "ReLU6",
     "Requantize",

@@ -1,4 +1,6 @@
-"""Softmax and LayerNorm: operators that look along whole axes."""
+"""Softmax and the norms: operators that look along whole axes."""
+
+from typing import ClassVar
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -42,9 +44,8 @@ class Softmax(Operator):
         return HeldNode("Softmax", attrs={"axis": arguments.check_dim(self.dim, inputs[0], self)})
 
 
-class LayerNorm(Operator):
-    """`(x - mean) / sqrt(variance + eps) * weight + bias` of floats, over the axes of `weight`."""
-
+class Norm(Operator):
+    op: ClassVar[str]
     takes_floats = True
 
     def __init__(self, weight: ArrayLike, bias: ArrayLike | None = None, eps: float = 1e-5) -> None:
@@ -65,7 +66,23 @@ class LayerNorm(Operator):
         (x,), axis = inputs, -self.weight.ndim
         if x.shape[axis:] != self.weight.shape:
             raise ValueError(
-                f"x of LayerNorm must end in weight's shape {self.weight.shape}, got {x.shape}"
+                f"x of {type(self).__name__} must end in weight's shape {self.weight.shape}, "
+                f"got {x.shape}"
             )
         constants = (self.weight,) if self.bias is None else (self.weight, self.bias)
-        return HeldNode("LayerNormalization", constants, {"axis": axis, "epsilon": self.eps})
+        return HeldNode(self.op, constants, {"axis": axis, "epsilon": self.eps})
+
+
+class LayerNorm(Norm):
+    """`(x - mean) / sqrt(variance + eps) * weight + bias` of floats, over the axes of `weight`."""
+
+    op = "LayerNormalization"
+
+
+class RMSNorm(Norm):
+    """`x / sqrt(mean(x * x) + eps) * weight` of floats, over the axes of `weight`."""
+
+    op = "RMSNormalization"
+
+    def __init__(self, weight: ArrayLike, eps: float = 1e-5) -> None:
+        super().__init__(weight, None, eps)

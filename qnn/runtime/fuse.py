@@ -1,10 +1,13 @@
 """Task: a step with its operands. Fusion is a pass over a list of them."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from qnn.runtime import native
 from qnn.runtime.view import Buffer, View, loop_nest
+
+LONGEST_DELAY = 6  # in tasks
 
 
 @dataclass(eq=False)
@@ -32,6 +35,10 @@ class Task:
     @property
     def chain(self) -> list["Task"]:
         return [self, *self.followers]
+
+
+def _buffers(views: Iterable[View]) -> set[Buffer]:
+    return {view.buffer for view in views}
 
 
 def _is_flat(view: View, task: Task) -> bool:
@@ -93,6 +100,26 @@ def _connect(leader: Task, users: dict[Buffer, set[Task]]) -> None:
             return
 
 
+def _bring_producer_last(task: Task, fused: list[Task]) -> None:
+    """Delay the chain that `task` could follow, if the tasks after it have no need of it.
+
+    The shortcut of a residual block often lies between a layer and the sum that reads both.
+    """
+    if not isinstance(task.step, native.RowStep):
+        return
+    wanted, touched, written = _buffers(task.inputs), set[Buffer](), set[Buffer]()
+    for place in reversed(range(max(0, len(fused) - LONGEST_DELAY), len(fused))):
+        chain = fused[place].chain
+        made = _buffers(view for link in chain for view in link.outputs)
+        used = _buffers(view for link in chain for view in link.operands)
+        is_free = made.isdisjoint(touched) and used.isdisjoint(written)
+        if is_free and not made.isdisjoint(wanted) and _can_follow(task, fused[place]):
+            fused.append(fused.pop(place))
+            return
+        touched |= used
+        written |= made
+
+
 def fuse(tasks: list[Task]) -> list[Task]:
     """Let element-wise tasks work on each block that the task before them finishes, within L1.
 
@@ -103,6 +130,7 @@ def fuse(tasks: list[Task]) -> list[Task]:
     for task in tasks:
         for view in task.operands:
             users[view.buffer].add(task)
+        _bring_producer_last(task, fused)
         if fused and _can_follow(task, fused[-1]):
             fused[-1].followers.append(task)
         else:

@@ -5,14 +5,26 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from qnn.arrays import MAX_ELEMENTS, Array, DType, Shape
 from qnn.runtime import native, settings
 from qnn.runtime.fuse import Task
+from qnn.runtime.memory import aligned_memory
 from qnn.runtime.sizes import Derived, derive_sizes, most
 from qnn.runtime.view import INT8, UINT8, Buffer, View, dense_strides, loop_nest
 
 BYTES_PER_CYCLE = 8  # what one core moves beyond its L2 cache
 ROW_BYTES_PER_CYCLE = 16  # what a typical element-wise kernel reads and writes
+LONGEST_PERIOD = 4096  # elements; beyond it few blocks span two rows
+
+
+def _is_short_constant(x: View, length: int) -> bool:
+    """Whether a run of `length` elements of `x` is the whole of a small constant."""
+    values = x.buffer.constant
+    if not isinstance(values, np.ndarray) or not values.flags.c_contiguous:
+        return False
+    return values.size <= LONGEST_PERIOD and length * x.dtype.itemsize == values.nbytes
 
 
 class Schedule:
@@ -99,14 +111,24 @@ class Schedule:
     ) -> View:
         """Append an element-wise step, and return the fresh `output`. Inputs broadcast to it."""
         assert output.fills_buffer, kernel
-        inputs = tuple(self._along_rows(x.broadcast_to(output.shape), output) for x in inputs)
-        step.cover(output.size, [x.dtype.itemsize for x in (output, *inputs)])
-        for index, x in enumerate(inputs, 1):
+        views = [self._along_rows(x.broadcast_to(output.shape), output) for x in inputs]
+        step.cover(output.size, [x.dtype.itemsize for x in (output, *views)])
+        for index, x in enumerate(views, 1):
             shape, (_, strides) = loop_nest(output, x)
-            if strides != (x.dtype.itemsize,):
+            if strides == (0, x.dtype.itemsize) and _is_short_constant(x, shape[1]):
+                step.repeat(index, int(shape[1]))
+                views[index - 1] = replace(x, buffer=self._repeated(x, step.block))
+            elif strides != (x.dtype.itemsize,):
                 step.walk(index, shape, strides)
-        self.emit(step, kernel, output, *inputs, cycles=cycles, takes_followers=True)
+        self.emit(step, kernel, output, *views, cycles=cycles, takes_followers=True)
         return output
+
+    def _repeated(self, x: View, more: int) -> Buffer:
+        """Continue a constant for each channel, so that a block may start anywhere within it."""
+        values = x.buffer.constant
+        longer = aligned_memory((values.size + more) * values.itemsize).view(values.dtype)
+        longer[:] = np.resize(values, longer.size)
+        return self.constant(longer).buffer
 
     def _along_rows(self, x: View, output: View) -> View:
         """Return `x` with an innermost loop that is contiguous or repeats one element."""

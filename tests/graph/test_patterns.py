@@ -112,6 +112,7 @@ SPELLINGS = [
     ("Gelu", lambda x: x * (0.5 + 0.5 * (x * 0.7978846 * (1.0 + 0.044715 * x * x))("Tanh"))),
     ("Swish", lambda x: (x * np.float32([1]))("Sigmoid") * x),
     ("Swish", lambda x: x / (x("Neg")("Exp") + 1.0)),
+    ("Mish", lambda x: x("Softplus")("Tanh") * x),
     ("HardSwish", lambda x: x * (x + 3.0)("Clip", 0.0, 6.0) / 6.0),
     ("HardSwish", lambda x: x * x("HardSigmoid", alpha=1 / 6)),
     ("LayerNormalization", layer_norm),

@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
+from qnn.kernels.output import Quantization
 from qnn.kernels.reductions.lines import emit_softmax
 from qnn.kernels.rows.arithmetic import emit_all, emit_binary
+from qnn.kernels.rows.conversion import emit_dequantize, emit_quantize
 from qnn.kernels.rows.maps import emit_cast, emit_floats, emit_where
 from qnn.runtime.view import FLOAT32, INT64, UINT8
-from qnn.tensor import emit_dequantize, emit_quantize
 from tests.support.emitted import run_emitted
+from tests.support.float_graphs import float_model
 
 ARITHMETIC = {"add": np.add, "subtract": np.subtract, "multiply": np.multiply}
 
@@ -80,7 +82,7 @@ def test_conversions_and_a_value_read_twice_make_one_pass(isa):
     def emit(schedule, x, gains):
         real = emit_dequantize(schedule, x.quantized(0.05, 100))
         gated = emit_all(schedule, "multiply", emit_floats(schedule, "sigmoid", real), real, gains)
-        return emit_quantize(schedule, gated, 0.04, 128, UINT8)
+        return emit_quantize(schedule, gated, Quantization(0.04, 128, UINT8))
 
     (found,), steps = run_emitted(emit, x, gains)
     assert steps == [["dequantize", "sigmoid", "multiply", "multiply", "quantize"]]
@@ -111,6 +113,47 @@ def test_a_step_that_reads_across_blocks_waits_for_all_of_them():
     (found,), steps = run_emitted(emit, x)
     assert steps == [["add"], ["subtract"]]
     np.testing.assert_array_equal(found, 2 * x - 2 * x[69])
+
+
+@pytest.mark.parametrize("reads_layer", [False, True])
+def test_a_sum_follows_its_layer_past_a_shortcut_that_does_not_need_it(reads_layer):
+    x = np.random.default_rng(0).standard_normal((50, 70), np.float32)
+
+    def emit(schedule, x):
+        layer = emit_softmax(schedule, x, 1)
+        shortcut = schedule.pad((layer if reads_layer else x)[:, :60], [(0, 0), (0, 10)], 0)
+        return emit_binary(schedule, "add", layer, shortcut)
+
+    (found,), steps = run_emitted(emit, x)
+    assert (steps[-1] == ["softmax", "add"]) != reads_layer
+    np.testing.assert_array_equal(found, run_emitted(emit, x, fusion=False)[0][0])
+
+
+@pytest.mark.parametrize("channels", [2, 24, 1000, 4096, 4097])
+def test_a_constant_for_each_channel(isa, threaded, channels):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((2 + 9000 // channels, channels), np.float32)
+    gains = rng.standard_normal(channels, np.float32)
+
+    def emit(schedule, x):
+        return emit_binary(schedule, "multiply", x, schedule.constant(gains))
+
+    np.testing.assert_array_equal(run_emitted(emit, x, threads=3)[0][0], x * gains)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_the_gates_of_an_lstm_cell_in_small_operators_make_one_pass(batch):
+    def cell(add, gates, c):
+        i, f, g, o = (
+            add(op, add("Slice", gates, *np.array([[32 * n], [32 * n + 32], [1]])))
+            for n, op in enumerate(["Sigmoid", "Sigmoid", "Tanh", "Sigmoid"])
+        )
+        c = add("Add", add("Mul", f, c), add("Mul", i, g))
+        return add("Mul", o, add("Tanh", c)), c
+
+    model = float_model(cell, gates=(batch, 128), c=(batch, 32))
+    inputs = (np.ones(info.shape, np.float32) for info in model.inputs)
+    assert len(model.profile(*inputs, repeats=1)) == 1
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])

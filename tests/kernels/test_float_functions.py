@@ -50,6 +50,7 @@ def ulp(exact):
         ("Sin", 2.5, None),
         ("Cos", 2.5, None),
         ("Tan", 5.5, None),
+        ("Atan", 2, None),
         ("Tanh", 3, None),
         ("Erf", 7, None),
         ("Sigmoid", 3, -88.72),

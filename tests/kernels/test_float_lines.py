@@ -1,12 +1,14 @@
 """Operations along axes: near float64, and the same bytes in any layout, batch and team."""
 
+import itertools
 import tracemalloc
 
 import numpy as np
 import pytest
 
 import qnn
-from qnn.graph.ir import Graph, TensorInfo
+from qnn.graph.ir import Graph, Node, TensorInfo
+from qnn.operations import evaluate
 from tests.support.single_nodes import (
     Fed,
     assert_same_bytes,
@@ -47,6 +49,7 @@ CASES = [
     ("GroupNormalization", [normal(12), normal(12)], {"num_groups": 3}),
     ("InstanceNormalization", [normal(12), normal(12)], {}),
     ("BatchNormalization", [normal(12), normal(12), normal(12), np.exp(normal(12))], {}),
+    *(("LRN", [], {"size": size, "alpha": 0.3}) for size in (4, 5)),
     *(("CumSum", [np.array(2)], {"exclusive": n % 2, "reverse": n // 2}) for n in range(4)),
 ]
 
@@ -181,3 +184,95 @@ def test_an_embedding_dequantizes_only_the_rows_that_it_reads(axis, dtype):
     assert_same_bytes(
         found, in_numpy("DequantizeLinear", table, scale, zero_point, axis=axis or 0)[ids]
     )
+
+
+@pytest.mark.parametrize("dtype", [F, np.float16, np.int8, np.int32])
+def test_top_k_with_ties_and_nan(threaded, dtype):
+    x = rng.integers(-9, 9, (4, 30, 70)).astype(dtype)
+    if x.dtype.kind == "f":
+        x[0, ::3, ::5], x[1, 2], x[2, :, 4], x[3] = np.nan, -np.inf, np.inf, x[3] * 0
+    for axis, k, largest in [(-1, 5, 1), (1, 30, 1), (2, 70, 0), (1, 1, 0), (0, 0, 1)]:
+        graph = Graph([TensorInfo("x", (None,) * 3, x.dtype)])
+        graph.outputs += [TensorInfo("y", None, x.dtype), TensorInfo("at", None, np.dtype(int))]
+        attrs, count = {"axis": axis, "largest": largest}, np.array([k])
+        graph.nodes.append(Node("TopK", ("x", graph.constant(count)), ("y", "at"), attrs))
+        found = qnn.Model(graph, strict=True, threads=3)(x)
+        for ours, theirs in zip(found, evaluate(graph.nodes[0], [x, count]), strict=True):
+            assert_same_bytes(ours, theirs)
+
+
+def places(*axes):
+    return np.stack(np.meshgrid(*axes, indexing="ij"), -1)
+
+
+@pytest.mark.parametrize("dtype", [F, np.int8, np.int64])
+@pytest.mark.parametrize(
+    "indices",
+    [
+        places([1], [0, 2, 4]),
+        places([1, 0], [-1, -2], range(6), [3]),
+        places([0, 1], [0, 1, 3]),
+        places([1, 1], [2]),
+        np.array([1, 4, -2]),
+        np.array([[-1], [0]], np.int32),
+        np.zeros((0, 2), int),
+    ],
+)
+def test_places_of_several_axes(threaded, dtype, indices):
+    x = (9 * normal(2, 5, 6, 7)).astype(dtype)
+    updates = (9 * normal(*indices.shape[:-1], *x.shape[indices.shape[-1] :])).astype(dtype)
+    for layout, given in itertools.product((x, stored_as(x, (0, 2, 3, 1))), (Fed, np.array)):
+        inputs = Fed(layout, x.shape), given(indices)
+        assert_same_bytes(natively("GatherND", *inputs), in_numpy("GatherND", *inputs))
+        for reduction in ("none", "add")[: 1 + (dtype is F)]:
+            call = ("ScatterND", *inputs, Fed(np.asarray(updates)))
+            found = natively(*call, threads=3, reduction=reduction)
+            assert_same_bytes(found, in_numpy(*call, reduction=reduction))
+
+
+def test_other_selections(threaded):
+    x, indices = Fed(normal(4, 5, 6)), Fed(rng.integers(-5, 5, (3, 90, 6)))
+    updates = Fed(stored_as(normal(3, 90, 6), (2, 1, 0)))
+    for op, inputs, attrs in [
+        ("ScatterElements", (x, indices, updates), {"axis": 1}),
+        ("ScatterElements", (x, indices, updates), {"axis": -2, "reduction": "add"}),
+        ("GatherND", (x, Fed(rng.integers(-5, 5, (4, 3, 2)))), {"batch_dims": 1}),
+        ("GatherND", (x, Fed(rng.integers(-5, 5, (4, 5, 1)))), {"batch_dims": 2}),
+        ("Trilu", (x,), {}),
+        ("Trilu", (Fed(x.array > 0), np.array(-1)), {"upper": 0}),
+        ("OneHot", (indices, np.array(4), F([0.5, 2])), {"axis": 1}),
+    ]:
+        found = natively(op, *inputs, threads=3, **attrs)
+        assert_same_bytes(found, in_numpy(op, *inputs, **attrs))
+
+
+@pytest.mark.parametrize("op", ["GatherND", "ScatterND"])
+def test_each_axis_of_a_place_is_checked(op):
+    updates = [normal(1)] * (op == "ScatterND")
+    model = qnn.Model(graph_of(op, normal(5, 3), Fed(np.array([[0, 1]])), *updates)[0], strict=True)
+    with pytest.raises(qnn.ModelError, match="out of range for axis 1, which has 3 elements"):
+        model(np.array([[0, 3]]))
+
+
+@pytest.mark.parametrize(
+    ("op", "parts", "constants", "attrs"),
+    [
+        ("DFT", 1, [None, np.array(1)], {"onesided": 1}),
+        ("DFT", 2, [np.array(32), np.array(1)], {}),
+        ("DFT", 2, [None, np.array(1)], {"inverse": 1, "onesided": 1}),
+        ("STFT", 1, [np.array(5), np.hanning(16).astype(F)], {}),
+        ("STFT", 2, [np.array(20), None, np.array(12)], {"onesided": 0}),
+    ],
+)
+def test_fourier_transforms(isa, op, parts, constants, attrs):
+    x = Fed(normal(3, 50, parts), (None, 50, parts))
+    found, exact = like_portable(op, x, *constants, **attrs), in_float64(op, x, *constants, **attrs)
+    assert found.shape == exact.shape
+    assert np.abs(found - exact).max() <= 1e-6 * np.abs(exact).max()
+
+
+def test_a_step_after_the_index_of_a_quantized_maximum_runs():
+    x = rng.integers(0, 256, (5, 40), np.uint8)
+    graph = Graph([TensorInfo("x", x.shape, x.dtype)], [TensorInfo("y", None, np.dtype(int))])
+    graph.add("Add", graph.add("ArgMax", "x", axis=1), np.array(7), output="y")
+    assert qnn.Model(graph, strict=True)(x).ravel().tolist() == (x.argmax(1) + 7).tolist()

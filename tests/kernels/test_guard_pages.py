@@ -26,6 +26,7 @@ from tests.support.float_graphs import float_model
 from tests.support.layers import random_bytes, random_tensor, random_weight, with_real_result
 from tests.support.processes import in_fork
 from tests.support.random_graphs import RandomNetwork
+from tests.support.single_nodes import Fed, natively
 
 OUTPUT = {"output_scale": 0.05, "output_zero_point": 100}
 ROOM = 4 << 20
@@ -132,6 +133,10 @@ def attend(n):
     )
 
 
+def on_floats(op, x, *others, **attrs):
+    natively(op, Fed(x), *others, **attrs)
+
+
 def recur(gates, n):
     layer = Recurrent(floats(1, gates * n, 3), floats(1, gates * n, n), None, "forward")
     states = floats(1, 2, n), floats(1, 2, n) if gates == 4 else None
@@ -169,6 +174,23 @@ CASES = {
     "sums of rows": lambda n: emitted(emit_reduction, floats(2, n), [1], "sum"),
     "sums of columns": lambda n: emitted(emit_reduction, floats(66 - n, n), [0], "sum"),
     "gather": lambda n: emitted(emit_gather, floats(3, n), np.array([2, 0]), 0),
+    "scatter": lambda n: on_floats(
+        "ScatterND", floats(3, n), Fed(np.array([[2], [0]])), Fed(floats(2, n)), reduction="add"
+    ),
+    "top k": lambda n: on_floats("TopK", floats(2, n), np.array([1 + n // 2])),
+    "float function": lambda n: on_floats(("Gelu", "Sin", "Log", "IsNaN")[n % 4], floats(n)),
+    "float arithmetic": lambda n: on_floats(("Div", "Less", "Pow")[n % 3], floats(3, n), floats(n)),
+    "float for each row": lambda n: on_floats("Mul", floats(3, n), Fed(floats(3, 1))),
+    "where": lambda n: on_floats("Where", floats(n) > 0, Fed(floats(n)), Fed(floats(n))),
+    "cast": lambda n: on_floats("Cast", floats(n), to=(2, 7, 10)[n % 3]),
+    "along rows": lambda n: on_floats(
+        ("Softmax", "LogSoftmax", "ArgMax")[n % 3], floats(2, n), axis=1
+    ),
+    "layer norm": lambda n: on_floats(
+        "LayerNormalization", floats(1 + n % 11, n), Fed(floats(n)), Fed(floats(n))
+    ),
+    "float transpose": lambda n: on_floats("Transpose", floats(66 - n, n)),
+    "float pad": lambda n: on_floats("Pad", floats(9, n), np.array([1, 0, 1, n % 5])),
     "transpose": lambda n: ops.Concat()(q(17, n).transpose(), q(n, 18)),
     "concat": lambda n: ops.Concat()(q(2, n), q(2, n)),
     "shuffle": lambda n: ops.ChannelShuffle(2)(q(2, 2 * n)),

@@ -38,6 +38,7 @@ CASES = [
     (ops.Pad(2, mode="reflect"), [X], np.pad(X, [(0, 0), (2, 2), (0, 0)], "reflect")),
     (ops.LayerNorm(WEIGHT, BIAS), [X], standardized(WIDE, -1) * WEIGHT + BIAS),
     (ops.LayerNorm(Y[0]), [X], standardized(WIDE, (1, 2)) * Y[0]),
+    (ops.RMSNorm(WEIGHT, 0.1), [X], WIDE / np.sqrt((WIDE**2).mean(-1)[..., None] + 0.1) * WEIGHT),
 ]
 
 

@@ -11,14 +11,17 @@ from qnn.runtime import settings
 
 
 class Fed(NamedTuple):
-    """An input of the model, all of whose sizes are free. Other arrays are constants."""
+    """An input of the model, whose sizes are free unless declared. Other arrays are constants."""
 
     array: np.ndarray
+    declared: tuple | None = None
 
 
 def graph_of(op, *inputs, **attrs):
-    fed = {f"x{i}": x.array for i, x in enumerate(inputs) if isinstance(x, Fed)}
-    infos = [TensorInfo(name, (None,) * x.ndim, x.dtype) for name, x in fed.items()]
+    fed = {f"x{i}": x for i, x in enumerate(inputs) if isinstance(x, Fed)}
+    infos = [
+        TensorInfo(name, sizes or (None,) * x.ndim, x.dtype) for name, (x, sizes) in fed.items()
+    ]
     graph = Graph(infos, [])
     names = [
         f"x{i}" if isinstance(x, Fed) else "" if x is None else np.asarray(x)
@@ -26,7 +29,7 @@ def graph_of(op, *inputs, **attrs):
     ]
     graph.add(op, *names, output="y", **attrs)
     graph.outputs.append(TensorInfo("y", None, _evaluated(graph, inputs).dtype))
-    return graph, list(fed.values())
+    return graph, [x.array for x in fed.values()]
 
 
 def _evaluated(graph, inputs, widen=False):

@@ -38,6 +38,7 @@ def _variance(x: Formula) -> Formula:
 _ACTIVATIONS: list[tuple[str, dict[str, Any], Callable[[Formula], Formula]]] = [
     ("Swish", {}, lambda x: x * x.through("Sigmoid")),
     ("Swish", {}, lambda x: x / (1 + (-x).through("Exp"))),
+    ("Mish", {}, lambda x: x * x.through("Softplus").through("Tanh")),
     ("HardSwish", {}, lambda x: x * (x + 3).clip(0, 6) / 6),
     ("Gelu", {}, lambda x: x / 2 * (1 + _erf(x / math.sqrt(2)))),
     ("Gelu", {}, lambda x: x / 2 * (1 - _erf(-x / math.sqrt(2)))),
@@ -71,7 +72,7 @@ _ARITHMETIC: dict[str, Callable[..., Formula]] = {
     "Sqrt": lambda x: x**0.5,
     "Sub": Formula.__sub__,
 }
-_FUNCTIONS = ("Erf", "Exp", "Relu", "Sigmoid", "Tanh")
+_FUNCTIONS = ("Erf", "Exp", "Relu", "Sigmoid", "Softplus", "Tanh")
 _REDUCTIONS = ("GlobalAveragePool", "ReduceMax", "ReduceMean", "ReduceSum", "ReduceSumSquare")
 _RESHAPES = ("Expand", "Reshape", "Unsqueeze")
 _KNOWN = {*_ARITHMETIC, *_FUNCTIONS, *_REDUCTIONS, *_RESHAPES, "Clip", "HardSigmoid", "Max", "Pow"}

@@ -37,6 +37,12 @@ cdef class TransposeStep(LoopStep):
             self.operand_at(context, at, 1), self.row_stride, self.rows, count)
 
 
+cdef enum:
+    # Rows up to this size are filled many at a time and then overwritten, which spares calls.
+    SHORT_PADDED_ROW = 512
+    PADDED_BYTES = 4096
+
+
 cdef class PadStep(LoopStep):
     """Surround the input with a constant. The nest is over the output's rows."""
 
@@ -60,19 +66,25 @@ cdef class PadStep(LoopStep):
         cdef uint8_t* output = self.operand_at(context, at, 0)
         cdef const uint8_t* input = self.operand_at(context, at, 1)
         cdef Span rows = self.inside[last]
-        cdef ptrdiff_t row
+        cdef ptrdiff_t size = self.left + self.middle + self.right
+        cdef ptrdiff_t stride = self.loop.strides[last][1], done = 0, first, end, some
         for axis in range(last):
             if not self.inside[axis].begin <= at.index[axis] < self.inside[axis].end:
                 rows = Span(0, 0)
-        for row in range(at.index[last], at.index[last] + count):
-            if rows.begin <= row < rows.end:
-                memset(output, self.value, self.left)
-                memcpy(output + self.left, input, self.middle)
-                memset(output + self.left + self.middle, self.value, self.right)
+        rows = Span(rows.begin - at.index[last], rows.end - at.index[last])
+        while done < count:
+            some = min(count - done, PADDED_BYTES // size) if size <= SHORT_PADDED_ROW else 1
+            first, end = max(done, rows.begin), min(done + some, rows.end)
+            if first < end and some == 1:
+                memset(output + done * size, self.value, self.left)
+                memcpy(output + done * size + self.left, input + done * stride, self.middle)
+                memset(output + (done + 1) * size - self.right, self.value, self.right)
             else:
-                memset(output, self.value, self.left + self.middle + self.right)
-            output += self.loop.strides[last][0]
-            input += self.loop.strides[last][1]
+                memset(output + done * size, self.value, some * size)
+                if first < end:
+                    self.kernels.copy_runs(output + first * size + self.left, size,
+                                           input + first * stride, stride, end - first, self.middle)
+            done += some
 
 
 cdef class InterleaveStep(LoopStep):

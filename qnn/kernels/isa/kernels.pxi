@@ -19,7 +19,7 @@ cdef extern from "kernels/isa/kernels.h" nogil:
     ctypedef struct qnn_row_details:
         const uint8_t* bias
         float epsilon
-        ptrdiff_t divisor, rows, stride
+        ptrdiff_t divisor, kept, rows, stride
 
     ctypedef void (*qnn_transpose)(
         uint8_t*, ptrdiff_t, const uint8_t*, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil

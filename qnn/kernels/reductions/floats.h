@@ -135,23 +135,35 @@ ROW_KERNEL(log_softmax) {
   STORE_EACH((x - peak) - logarithm)
 }
 
-// `b` holds the scales.
-QNN_INLINE void normalize(uint8_t *output, const uint8_t *a, const uint8_t *b, ptrdiff_t count,
-                          qnn_row_details p, const floats centre) {
-  const floats squares = FOLD_ROW(0, plus, plus_square(before, x - centre));
-  const floats inverse = 1 / square_root(squares / (float)count + p.epsilon);
-  if (p.bias) {
-    STORE_EACH(fused((x - centre) * inverse, load_some(b + 4 * i, n), load_some(p.bias + 4 * i, n)))
-  } else {
-    STORE_EACH((x - centre) * inverse * load_some(b + 4 * i, n))
+// `b` holds the scales. A sum waits for each of its additions, so every pass takes a few rows in
+// turn, whose sums then overlap.
+QNN_INLINE void normalize(uint8_t *output, const uint8_t *input, const uint8_t *b, ptrdiff_t count,
+                          qnn_row_details p, const bool centres) {
+  float means[p.rows], inverses[p.rows];
+  for (ptrdiff_t row = 0; row < p.rows; row++) {
+    const uint8_t *a = input + row * p.stride;
+    means[row] = centres ? FOLD_ROW(0, plus, before + x)[0] / (float)count : 0;
+  }
+  for (ptrdiff_t row = 0; row < p.rows; row++) {
+    const uint8_t *a = input + row * p.stride;
+    const float squares = FOLD_ROW(0, plus, plus_square(before, x - means[row]))[0];
+    inverses[row] = 1 / square_root(splat(squares / (float)count + p.epsilon))[0];
+  }
+  for (ptrdiff_t row = 0; row < p.rows; row++, output += 4 * count) {
+    const uint8_t *a = input + row * p.stride;
+    const floats mean = splat(means[row]), inverse = splat(inverses[row]);
+    if (p.bias) {
+      STORE_EACH(fused((x - mean) * inverse, load_some(b + 4 * i, n), load_some(p.bias + 4 * i, n)))
+    } else {
+      STORE_EACH((x - mean) * inverse * load_some(b + 4 * i, n))
+    }
   }
 }
 
 ROW_KERNEL(layer_norm) {
-  const floats mean = FOLD_ROW(0, plus, before + x) / (float)count;
-  normalize(output, a, b, count, *(const qnn_row_details *)parameters, mean);
+  normalize(output, a, b, count, *(const qnn_row_details *)parameters, true);
 }
 
 ROW_KERNEL(rms_norm) {
-  normalize(output, a, b, count, *(const qnn_row_details *)parameters, splat(0));
+  normalize(output, a, b, count, *(const qnn_row_details *)parameters, false);
 }

@@ -20,7 +20,7 @@ from qnn.runtime.view import FLOAT32, INT64, View, loop_nest
 
 CYCLES_PER_ROW, CYCLES_PER_PASS = 30, 0.25  # the second for each element
 SHORT_ROW = 16  # up to here, two transpositions cost a softmax less than a call for each row
-_LARGEST = float(np.finfo(FLOAT32).max)
+_SMALLEST, _LARGEST = float(np.finfo(FLOAT32).tiny), float(np.finfo(FLOAT32).max)
 
 
 def _length(x: View, axes: Sequence[int]) -> int:
@@ -51,19 +51,21 @@ def emit_rows(
     axes: Sequence[int],
     *weights: View,
     reduced_to: DType | None = None,
+    kept: int = 1,
     passes: float = 1,
     **details: float,
 ) -> View:
-    """Run a kernel on each line. It gives a line again, or one element of type `reduced_to`."""
+    """Run a kernel on each line. It gives a line again, or `kept` elements of type `reduced_to`."""
     order, length, starts = _rows_last(x, axes), _length(x, axes), _starts(x, axes)
     if _stride(x, axes) != x.dtype.itemsize:
         x = schedule.copy(x, order)
     if reduced_to is None:
         result = schedule.new(x.shape, x.dtype, order)
     else:
-        result = schedule.new(starts.shape, reduced_to, order)
+        shape = tuple(kept if axis in axes[:1] else n for axis, n in enumerate(starts.shape))
+        result = schedule.new(shape, reduced_to, order)
     result_bytes = _length(result, axes) * result.dtype.itemsize
-    step = native.WholeRowStep(schedule.isa, kernel, length, result_bytes, **details)
+    step = native.WholeRowStep(schedule.isa, kernel, length, result_bytes, kept=kept, **details)
     step.loop_over(*loop_nest(_starts(result, axes), _starts(x, axes)))
     cycles = starts.size * passes * (CYCLES_PER_ROW + CYCLES_PER_PASS * length)
     name = kernel.removesuffix("_float32")
@@ -94,14 +96,26 @@ def _reversed(x: View, axis: int) -> View:
     return x[(*[slice(None)] * axis, slice(None, None, -1))]
 
 
+def _negated(schedule: Schedule, x: View) -> View:
+    """Reverse the order of values. For integers that is -1 - x, which cannot overflow."""
+    return emit_binary(schedule, "subtract", number(schedule, -(x.dtype != FLOAT32), x.dtype), x)
+
+
+def emit_top_indices(schedule: Schedule, x: View, axis: int, count: int, *, lowest: bool) -> View:
+    """Return the indices of the `count` extremes of float32 or int32, in their order."""
+    if not 0 <= count <= x.shape[axis] < 1 << 32:
+        raise ValueError(f"k is {count}, but axis {axis} has {x.shape[axis]} elements")
+    x = _negated(schedule, x) if lowest else x
+    return emit_rows(schedule, f"top_{x.dtype}", x, [axis], reduced_to=INT64, kept=count, passes=16)
+
+
 def emit_arg_extreme(schedule: Schedule, x: View, axis: int, *, lowest: bool, last: bool) -> View:
     """Return the first or the last index of the extreme as int64, with `axis` kept at size 1."""
     if not x.shape[axis]:
         raise ValueError(f"axis {axis} is empty, so it has no extreme")
     if x.dtype != FLOAT32:
         x = emit_cast(schedule, x, INT64)
-    if lowest:  # -1 - x reverses the order of integers and cannot overflow
-        x = emit_binary(schedule, "subtract", number(schedule, -(x.dtype == INT64), x.dtype), x)
+    x = _negated(schedule, x) if lowest else x
     x = _reversed(x, axis) if last else x
     index = emit_rows(schedule, f"arg_max_{x.dtype}", x, [axis], reduced_to=INT64, passes=2)
     if last:
@@ -192,6 +206,14 @@ def emit_length(schedule: Schedule, x: View, axes: Sequence[int], p: int) -> Vie
     if p == 1:
         return emit_reduction(schedule, emit_floats(schedule, "magnitude", x), axes, "sum")
     return emit_floats(schedule, "sqrt", emit_reduction(schedule, x, axes, "sum_squares"))
+
+
+def emit_scaled_length(schedule: Schedule, x: View, axes: Sequence[int]) -> View:
+    """Return the L2 norm also where squares would overflow or vanish."""
+    peak = emit_reduction(schedule, emit_floats(schedule, "magnitude", x), axes, "highest")
+    peak = emit_floats(schedule, "clip", peak, _SMALLEST, _LARGEST)
+    length = emit_length(schedule, emit_binary(schedule, "divide", x, peak), axes, 2)
+    return emit_binary(schedule, "multiply", length, peak)
 
 
 def emit_unit_length(schedule: Schedule, x: View, axis: int, p: int) -> View:

@@ -20,6 +20,7 @@ cdef class ArgMaxStep(LoopStep):
         self.kernels.arg_max(
             <int64_t*>self.operand_at(context, at, 0), self.operand_at(context, at, 1), count,
             self.length)
+        self.finish(context, at.offsets[0], 8 * count)
 
 
 cdef class SoftmaxStep(LoopStep):

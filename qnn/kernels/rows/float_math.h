@@ -156,9 +156,9 @@ QNN_INLINE floats pow_of(floats x, floats y) {
   const lane_mask regular = is_less(zero, size) & is_less(size, splat(INFINITE));
   const floats product = y * choose(regular, high, (size - 1) * INFINITE);
   const floats lost = fused(y, low, fused(y, high, -product));
-  floats result = exp_of(product);
-  result *= choose(is_less(magnitude(product), splat(89)), 1 + lost, one);
-  result = choose(is_equal(size, one) & ~is_nan(y), one, result);
+  exp_parts e = split_exp(clamped(product, splat(-87.5f), splat(89)));
+  e.rest = fused(choose(is_less(magnitude(product), splat(89)), lost, zero), 1 + e.rest, e.rest);
+  floats result = choose(is_equal(size, one) & ~is_nan(y), one, join_exp(e));
   const lane_mask whole = is_equal(round_even(y), y), even = is_equal(round_even(y / 2) * 2, y);
   result = choose(whole & ~even, with_sign_of(result, x), result);
   result = choose(regular & is_less(x, zero) & ~whole, splat(NOT_A_NUMBER), result);
@@ -212,5 +212,16 @@ QNN_INLINE floats sin_of(floats x) {
 
 // Within 2.5 ulp.
 QNN_INLINE floats cos_of(floats x) { return shifted_sine(x, 1); }
+
+// Within 2 ulp. Beyond 1 it is pi / 2 - atan(1 / x).
+QNN_INLINE floats atan_of(floats x) {
+  const floats size = magnitude(x);
+  const lane_mask steep = is_less(splat(1), size);
+  const floats t = choose(steep, 1 / size, size), square = t * t;
+  const floats curve = POLYNOMIAL(square, 0.0029206842f, -0.0163679f, 0.043211818f, -0.07552211f,
+                                  0.10666003f, -0.14211056f, 0.19993773f, -0.33333153f);
+  const floats angle = fused(curve * square, t, t);
+  return with_sign_of(choose(steep, 0x1.921fb6p0f - (angle + 0x1.777a5cp-25f), angle), x);
+}
 
 #endif

@@ -21,7 +21,7 @@ WORKING_TYPES: dict[DType, DType] = {
 
 # For a vector unit of 256 bits. Other kernels wait for memory rather than for arithmetic.
 _CYCLES_PER_ELEMENT = {
-    **dict.fromkeys(("exp", "expm1", "elu", "log", "sin", "cos", "tanh", "erf"), 1.25),
+    **dict.fromkeys(("exp", "expm1", "elu", "log", "sin", "cos", "tanh", "erf", "atan"), 1.25),
     **dict.fromkeys(("sigmoid", "silu", "gelu", "gelu_tanh", "mish"), 1.5),
     **dict.fromkeys(("log1p", "softplus", "power_float32"), 4.0),
 }

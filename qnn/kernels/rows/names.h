@@ -16,7 +16,7 @@
   X(magnitude, "ff") X(sign, "ff") X(round, "ff") X(floor, "ff") X(ceil, "ff") X(sqrt, "ff") \
   X(exp, "ff") X(expm1, "ff") X(log, "ff") X(log1p, "ff") X(sin, "ff") X(cos, "ff") \
   X(tanh, "ff") X(erf, "ff") X(sigmoid, "ff") X(silu, "ff") X(gelu, "ff") X(gelu_tanh, "ff") \
-  X(softplus, "ff") X(mish, "ff") \
+  X(softplus, "ff") X(mish, "ff") X(atan, "ff") \
   X(int32_to_float32, "fi") X(where_4, ".?..")
 
 #define QNN_INTEGER_ARITHMETIC(X, type, code) \
@@ -35,7 +35,8 @@
   X(int64_to_float32, "fq") X(float32_to_int64, "qf") \
   X(float16_to_float32, "fe") X(float32_to_float16, "ef") \
   X(sum_int64, "qq") X(highest_int64, "qq") X(lowest_int64, "qq") X(arg_max_int64, "qq") \
-  X(running_sum_int64, "qq") X(running_sum_float32, "ff")
+  X(running_sum_int64, "qq") X(running_sum_float32, "ff") \
+  X(top_int32, "qi") X(top_float32, "qf")
 
 // In reductions/floats.h. Each needs a whole row, and its parameters are a qnn_row_details.
 #define QNN_FLOAT_REDUCERS(X) \
@@ -50,5 +51,6 @@ typedef struct {
   const uint8_t *bias;     // of a norm, or NULL
   float epsilon;           // of a norm
   ptrdiff_t divisor;       // of a reduction's result
-  ptrdiff_t rows, stride;  // of the kernels that reduce each of `count` columns
+  ptrdiff_t kept;          // how many indices a `top` kernel gives
+  ptrdiff_t rows, stride;  // of a norm's input, and of kernels that reduce each of `count` columns
 } qnn_row_details;

@@ -9,9 +9,11 @@ cdef enum:
 
 CHAIN_TILES = PASSING_TILES
 
-# Where an operand's elements are: in a tile, else at equal places in memory, else along a nest.
+# Where an operand's elements are: in a tile, else in a constant that repeats, else at equal places
+# in memory, else along a nest.
 cdef struct Route:
     int tile  # or -1
+    uint32_t period  # or 0
     int rank  # of the nest: 0, or else 2 or more
     ptrdiff_t itemsize
     ptrdiff_t shape[MAX_RANK]
@@ -105,6 +107,10 @@ cdef class RowStep(Step):
             self.set(&route.shape[axis], shape[axis])
             self.set(&route.strides[axis], strides[axis])
 
+    def repeat(self, int index, int period):
+        """Read an input whose memory repeats its `period` elements for a further block."""
+        self.routes[index].period = period
+
     def use_tile(self, int index, int tile):
         self.routes[index].tile = tile
 
@@ -149,6 +155,8 @@ cdef class RowStep(Step):
             route = &self.routes[index]
             if route.tile >= 0:
                 at[index] = tiles + route.tile * TILE_PITCH
+            elif route.period:
+                at[index] = self.operand(context, index) + start % route.period * route.itemsize
             elif not route.rank:
                 at[index] = self.operand(context, index) + start * route.itemsize
             else:

@@ -243,6 +243,21 @@ def heads_in_the_batch(x, padding):
     return joined(y.reshape(x.size(0), 2, x.size(1), 4))
 
 
+def masked_between_reshapes(x, padding):
+    q, k, v = (heads(x, seed).reshape(-1, x.size(1), 4) for seed in range(3))
+    scores = (q * 0.5)("MatMul", k.transpose(0, 2, 1)).reshape(x.size(0), 2, x.size(1), x.size(1))
+    scores = scores + x.apply("Where", counts(padding), 0.0, LOWEST)
+    y = scores.reshape(-1, x.size(1), x.size(1))("Softmax", axis=-1)("MatMul", v)
+    return joined(y.reshape(x.size(0), 2, x.size(1), 4))
+
+
+def filled_with_a_billion(x, padding):
+    def fill(scores):
+        return x.apply("Where", counts(padding), scores, -1e9)
+
+    return joined(attend(*(heads(x, seed) for seed in range(3)), fill))
+
+
 def given(x, padding):
     q, k, v = (heads(x, seed) for seed in range(3))
     return joined(
@@ -267,7 +282,18 @@ PADDED = {"x": ("n", "t", 8), "padding": ("n", "t")}
 
 @pytest.mark.parametrize(
     "build",
-    [bert, filled, scaled_dot_product, packed, heads_in_the_batch, given, keras, keys_first],
+    [
+        bert,
+        filled,
+        scaled_dot_product,
+        packed,
+        heads_in_the_batch,
+        given,
+        masked_between_reshapes,
+        filled_with_a_billion,
+        keras,
+        keys_first,
+    ],
 )
 def test_attention_reads_its_projections_and_a_mask_of_the_keys(build, tmp_path):
     graph, feeds = found(build, **PADDED), built(build, **PADDED)[1]
@@ -308,6 +334,23 @@ def test_a_selection_overrides_what_was_added_before_it():
     assert "Attention" in ops(found(lambda x: attend(x, x, x, mask), x=(1, 2, 5, 4)))
 
 
+def test_keys_that_are_transposed_through_reshapes_are_read_where_they_are():
+    def build(x):
+        k = x.reshape(-1, x.size(2), 4).transpose(0, 2, 1).reshape(x.size(0), 2, 4, -1)
+        return x("MatMul", k)("Softmax", axis=-1)("MatMul", x)
+
+    assert ops(found(build, x=("n", 2, "t", 4))) == ["Attention"]
+
+
+def test_a_query_that_sees_only_a_fill_takes_the_mean():
+    def build(x):
+        return attend(
+            x, x, x, lambda s: x.apply("Where", np.tri(5, k=-1, dtype=bool), s * 99.0, -1e9)
+        )
+
+    assert "Attention" in ops(found(build, x=(1, 2, 5, 4)))
+
+
 def test_a_mask_for_each_sample_of_single_headed_attention():
     def build(x, bias):
         return (x("MatMul", x.transpose(0, 2, 1)) + bias)("Softmax", axis=-1)("MatMul", x)
@@ -322,6 +365,9 @@ def test_a_mask_for_each_sample_of_single_headed_attention():
         lambda x: attend(x, x, x, lambda scores: (scores + floats(5)) * 3.0),
         lambda x: attend(x, x, x, lambda s: x.apply("Where", np.tri(5, k=-1, dtype=bool), s, -9.0)),
         lambda x: attend(x, x, x, lambda scores: scores + floats(3, 1, 1, 5)),
+        lambda x: attend(
+            x, x, x, lambda s: (s.reshape(1, 5, 2, 5) + floats(2, 5)).reshape(1, 2, 5, 5)
+        ),
         lambda x: attend(x, *[x("Slice", [0], [1], [1])] * 2),
         lambda x: (w := x("MatMul", x.transpose(0, 1, 3, 2))("Softmax"), w("MatMul", x)),
         lambda x: x("MatMul", x.transpose(0, 1, 3, 2))("Softmax", axis=2)("MatMul", x),

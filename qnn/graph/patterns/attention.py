@@ -18,6 +18,8 @@ from qnn.shapes.types import may_differ, quotient
 _LONGEST_CHAIN = 16
 # In float32, adding any score to so low a number leaves it as it is: to add it is to select it.
 _ABSORBING = -1e15
+# No score is that low, so any fill from here down gives the same weights, if it is the only mask.
+_BELOW_ALL_SCORES = -1e9
 
 
 class _Scores(NamedTuple):
@@ -99,7 +101,9 @@ def _back_to_product(finder: Finder, name: str, later: _Scores) -> _Scores | Non
         return None
     scores, options = later._replace(nodes=(*later.nodes, node)), []
     if node.op == "MatMul":
-        return scores
+        fills = [each.fill for each in scores.masks if isinstance(each, Selection)]
+        is_exact = len(scores.masks) == 1 or all(fill <= _ABSORBING for fill in fills)
+        return scores if is_exact else None
     if scaling := _scaling(finder, node):
         options.append((scaling[0], scores._replace(scale=scores.scale * scaling[1])))
     elif node.op == "Add" and scores.scale == 1:
@@ -108,17 +112,19 @@ def _back_to_product(finder: Finder, name: str, later: _Scores) -> _Scores | Non
     elif node.op == "Where" and scores.scale == 1:
         condition, first, second = node.inputs
         for x, other, keeps in ((first, second, True), (second, first, False)):
-            if (fill := _number(finder, other)) is not None and fill.item() <= _ABSORBING:
+            if (fill := _number(finder, other)) is not None and fill.item() <= _BELOW_ALL_SCORES:
                 selection = Selection(condition, keeps, fill.item())
                 options.append((x, scores._replace(masks=(selection, *scores.masks))))
+    elif node.op == "Reshape":
+        options.append((node.inputs[0], scores))
     return next(filter(None, (_back_to_product(finder, *option) for option in options)), None)
 
 
-def _chain(finder: Finder, name: str) -> Iterator[tuple[str, Layout, float]]:
+def _chain(finder: Finder, name: str, rank: int = 3) -> Iterator[tuple[str, Layout, float]]:
     """Yield the tensors of which this one is a scaled view, the nearest first, with its layout."""
     moves, scale = list[tuple[Node, str]](), 1.0
     for _ in range(_LONGEST_CHAIN):
-        if (shape := finder.sizes.shape(name)) is not None and len(shape) == 3:
+        if (shape := finder.sizes.shape(name)) is not None and len(shape) == rank:
             try:
                 layout = Layout.of(shape)
                 for move, output in reversed(moves):
@@ -158,6 +164,40 @@ def _source(finder: Finder, name: str, shape: Shape, transposed: bool = False) -
     return best
 
 
+def _are_alike(sources: list[_Source]) -> bool:
+    """Whether an Attention can read query, key and value where they were split from."""
+    return len(sources) == 3 and len({x.heads for x in sources}) == 1 and sources[2].scale == 1
+
+
+def _only_parts_heads(finder: Finder, scores: _Scores, sources: list[_Source]) -> bool:
+    """Whether scores of (batch * heads, ...) are reshaped just to be masked by sample and head."""
+    shape = finder.sizes.shape(scores.nodes[-1].output)
+    if not (shape and len(shape) == 3 and _are_alike(sources)):
+        return False
+    parted = (finder.sizes.shape(sources[0].name) or ())[0], sources[0].heads, *shape[1:]
+    first = next(index for index, node in enumerate(scores.nodes) if node.op == "Softmax")
+    return finder.sizes.shape(scores.nodes[first].output) == shape and all(
+        finder.sizes.shape(node.output)
+        in ([parted] if node.op in ("Add", "Where") else [parted, shape])
+        for node in scores.nodes[first:]
+    )
+
+
+def _absorbing(mask: str | Selection) -> str | Selection:
+    return mask if isinstance(mask, str) else mask._replace(fill=min(mask.fill, _ABSORBING))
+
+
+def _transposed(finder: Finder, steps: Graph, key: str, shape: Shape) -> str:
+    """Return the keys as rows. An exporter transposes them by way of reshapes, which would copy."""
+    order = *range(len(shape) - 2), len(shape) - 1, len(shape) - 2
+    rows = tuple(shape[axis] for axis in order)
+    wanted = Layout(tuple(Layout.of(rows).axes[axis] for axis in order))
+    for source, layout, scale in _chain(finder, key, len(shape)):
+        if (finder.sizes.shape(source), layout, scale) == (rows, wanted, 1):
+            return source
+    return steps.add("Transpose", key, perm=order)
+
+
 def _replace(finder: Finder, masks: Masks, last: Node, scores: _Scores) -> None:
     (query, key), value, sizes = scores.nodes[-1].inputs, last.inputs[1], finder.sizes
     q, k, v, result = (sizes.shape(name) or () for name in (query, key, value, last.output))
@@ -168,20 +208,25 @@ def _replace(finder: Finder, masks: Masks, last: Node, scores: _Scores) -> None:
     masked_by = [each if isinstance(each, str) else each.condition for each in scores.masks]
     sources = _source(finder, query, q), _source(finder, key, k, True), _source(finder, value, v)
     found = [source for source in sources if source]
+    is_regrouped = any(node.op == "Reshape" for node in scores.nodes)
+    if is_regrouped and not _only_parts_heads(finder, scores, found):
+        return
     steps, name = finder.instead_of(last), scores.nodes[-1].name
-    mask = masks.combined(steps, scores.masks)
-    if len(q) == 3 and 3 in map(sizes.rank, masked_by):  # It may differ between the heads.
+    mask = masks.combined(steps, [_absorbing(each) for each in scores.masks])
+    if (
+        len(q) == 3 and not is_regrouped and 3 in map(sizes.rank, masked_by)
+    ):  # It may differ between the heads.
         found = [source for source in found if source.heads == 1]
         mask = steps.add("Expand", mask, np.array([1, 1, 1]))
         mask = steps.add("Unsqueeze", mask, np.array([1]))
-    if len(found) == 3 and len({source.heads for source in found}) == 1 and found[2].scale == 1:
+    if _are_alike(found):
         heads, scale = found[0].heads, scores.scale * found[0].scale * found[1].scale
         inputs = [*(_narrowed(finder, steps, source) for source in found), *filter(None, [mask])]
         y = steps.add("Attention", *inputs, name=name, **_attributes(scale, heads))
         _split_heads(steps, y, heads, found[2], len(q), last.output)
         return
     (query, first), (key, second) = _unscaled(finder, query), _unscaled(finder, key)
-    key = steps.add("Transpose", key, perm=(*range(len(k) - 2), len(k) - 1, len(k) - 2))
+    key = _transposed(finder, steps, key, k)
     attrs = _attributes(scores.scale * first * second, 1 if len(q) == 3 else 0)
     inputs = [query, key, value, *filter(None, [mask])]
     steps.add("Attention", *inputs, name=name, output=last.output, **attrs)

@@ -4,6 +4,7 @@ Exporters expand a mask of the keys to all pairs of queries and keys. Attention 
 by itself, so it needs no memory that grows with the square of the length.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -31,7 +32,7 @@ class Masks:
         self._finder = finder
         self._smallest: dict[str, str] = {}
 
-    def combined(self, steps: Graph, changes: tuple[str | Selection, ...]) -> str:
+    def combined(self, steps: Graph, changes: Iterable[str | Selection]) -> str:
         """Return one additive mask for these additions and selections, or the empty string."""
         mask = ""
         for change in changes:

@@ -2,6 +2,9 @@
 
 Each engine has a process of its own, so that thread pools do not mix, and they take turns, so
 that a noisy machine slows them alike. A figure is the median of the turns' medians.
+
+NAME.inputs.npz holds the inputs of the models NAME.* beside it; others get seeded noise. Only qnn
+reads NAME.qnn, so against that the other engines run NAME.int8.onnx.
 """
 
 import argparse
@@ -12,37 +15,59 @@ import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from engines import ENGINES, engines_for
+import numpy as np
+from engines import ENGINES, Feed, engines_for
 from timing import median_seconds, sample_input
 
 import qnn
-from qnn.arrays import Array
 from qnn.tables import format_table
 
 TURNS, TURN_SECONDS = 15, 0.15
 SETTLE_SECONDS = 0.15  # lets the last engine's workers stop spinning
+LENGTHS = range(5, 45)  # of sentences, in tokens
 
 Results = dict[tuple[str, int], dict[str, float]]
 
 
-def serve(engine: str, path: Path, threads: int, x: Array, pipe: Connection) -> None:
+def feeds_for(path: Path, lengths: bool) -> list[Feed]:
+    """Return the inputs of the calls that are timed together."""
+    if (given := path.with_name(f"{path.name.split('.')[0]}.inputs.npz")).exists():
+        feed = dict(np.load(given))
+    else:
+        model = qnn.load(path)
+        feed = {model.inputs[0].name: sample_input(model)}
+    if not lengths:
+        return [feed]
+    cuts = np.random.default_rng(0).permutation(LENGTHS)
+    return [{name: x[:, :cut].copy() for name, x in feed.items()} for cut in cuts]
+
+
+def serve(engine: str, path: Path, threads: int, feeds: list[Feed], pipe: Connection) -> None:
+    if engine != "qnn" and path.suffix == ".qnn":
+        path = path.with_suffix(".int8.onnx")
     try:
-        call = ENGINES[engine](path, threads, x)
-        call()
+        call = ENGINES[engine](path, threads, feeds)
+        call(feeds[0])
     except Exception as error:
         print(f"{engine} cannot run {path.name}: {error!r:.100}", file=sys.stderr)
         pipe.send(False)
         return
+
+    def call_all() -> None:
+        for feed in feeds:
+            call(feed)
+
     pipe.send(True)
     while pipe.recv():
-        pipe.send(median_seconds(call, TURN_SECONDS))
+        pipe.send(median_seconds(call_all, TURN_SECONDS) / len(feeds))
 
 
-def race(path: Path, engines: list[str], threads: int) -> dict[str, float]:
-    context, x, pipes = multiprocessing.get_context("spawn"), sample_input(qnn.load(path)), {}
+def race(path: Path, engines: list[str], threads: int, feeds: list[Feed]) -> dict[str, float]:
+    context, pipes = multiprocessing.get_context("spawn"), {}
     for engine in engines:
         ours, theirs = context.Pipe()
-        context.Process(target=serve, args=(engine, path, threads, x, theirs), daemon=True).start()
+        work = (engine, path, threads, feeds, theirs)
+        context.Process(target=serve, args=work, daemon=True).start()
         theirs.close()
         if ours.recv():
             pipes[engine] = ours
@@ -101,14 +126,16 @@ def main() -> None:
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--only", choices=ENGINES, help="race against this engine alone")
     parser.add_argument("--plot", type=Path, help="write a chart of the ratios to this file")
+    parser.add_argument(
+        "--lengths", action="store_true", help="cut axis 1 to 5 to 44 tokens, anew for each call"
+    )
     args = parser.parse_args()
-    results = {
-        (path.stem, threads): race(
-            path, ["qnn", args.only] if args.only else engines_for(path), threads
-        )
-        for path in args.models
-        for threads in args.threads
-    }
+    results: Results = {}
+    for path in args.models:
+        name = path.name if path.suffix == ".qnn" else path.stem
+        engines = ["qnn", args.only] if args.only else engines_for(path)
+        for threads in args.threads:
+            results[name, threads] = race(path, engines, threads, feeds_for(path, args.lengths))
     print(table(results))
     if args.plot:
         plot(results, args.plot)

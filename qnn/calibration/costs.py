@@ -7,8 +7,9 @@ one float multiply-add in a large product.
 import math
 
 from qnn.calibration.placement import Block, Placement, Precision
-from qnn.calibration.structure import Probe, Role, role, shape_of, weight_name
+from qnn.calibration.structure import Probe, role, shape_of, weight_name
 from qnn.graph.ir import Node
+from qnn.operations.record import Role
 
 _INTEGER_PRODUCT = 0.3
 # Finishing an output, which is most of the work of a depthwise layer.

@@ -14,23 +14,23 @@ from typing import NamedTuple
 import numpy as np
 
 from qnn.arrays import Array
-from qnn.calibration.placement import Placement
+from qnn.calibration.placement import Placement, Roots
 from qnn.calibration.ranges import STEPS
 from qnn.calibration.statistics import Statistics
 from qnn.calibration.structure import (
-    POOLS,
-    REDUCTIONS,
     Probe,
+    axis_after,
     is_layer,
     layer_axis,
     rescale_layer,
+    role,
     shape_of,
     to_filters,
 )
 from qnn.calibration.weights import WEIGHT_LIMIT
 from qnn.graph.ir import Graph, Node
-from qnn.operations import SHAPE_READERS
-from qnn.shapes.geometry import pad_pairs
+from qnn.operations import OPERATIONS, SHAPE_READERS
+from qnn.operations.record import Role
 
 _EXPONENTS = (0.25, 0.5, 0.75, 1.0)
 _FLOORS = (1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 64)
@@ -100,43 +100,31 @@ def smoothing_factors(
 
 def _carried(node: Node, graph: Graph, tensors: Probe, axes: Mapping[str, int]) -> tuple[str, ...]:
     """Return the inputs whose per-channel factors come out of a node unchanged."""
-    axis, shape = axes.get(node.output), shape_of(tensors, node.output)
-
-    def aligned(name: str) -> bool:
-        own = shape_of(tensors, name)
-        same_axis = axis is not None and axes.get(name) == axis
-        return same_axis and len(own) == len(shape) and own[axes[name]] == shape[axes[name]]
-
-    first = node.inputs[:1]
-    if node.op == "Transpose":
-        return first if axis is not None else ()
-    if node.op in ("Add", "Sub"):
-        return node.inputs if all(map(aligned, node.inputs)) else ()
-    if node.op == "Mul" and len(set(node.inputs)) == 2:  # The other side is a gate.
-        return tuple(n for n in node.inputs if aligned(n) and tensors[n].shape == shape)[:1]
-    if axis is None or not aligned(node.inputs[0]):
+    operation, axis = OPERATIONS[node.op], axes.get(node.output)
+    if axis is None:
         return ()
-    if node.op == "Pad" and all(name in graph.constants for name in filter(None, node.inputs[1:])):
-        pads, value, padded = (graph.constants.get(node.input(index)) for index in (1, 2, 3))
-        zeros = value is None or not value.any()
-        untouched = pads is not None and pad_pairs(pads, len(shape), padded)[axis] == (0, 0)
-        return first if zeros and untouched else ()
-    if node.op in POOLS or (node.op == "Resize" and not node.input(1)):
-        return first if axis == 1 else ()
-    return first if node.op in {*REDUCTIONS, "Relu", "LeakyRelu", "PRelu", "Identity"} else ()
+    aligned = tuple(
+        name
+        for index, name in enumerate(node.inputs)
+        if name in axes and axis_after(node, index, axes[name], tensors) == axis
+    )
+    if node.op in ("Add", "Sub"):
+        return aligned if aligned == node.inputs else ()
+    if node.op == "Mul" and len(set(node.inputs)) == 2:  # The other side is a gate.
+        return tuple(n for n in aligned if tensors[n].shape == tensors[node.output].shape)[:1]
+    if role(node) in (Role.MOVEMENT, Role.AVERAGE):
+        others = [n for i, n in enumerate(node.inputs) if n and i not in (0, *operation.arguments)]
+        commutes = all(n in graph.constants and not graph.constants[n].any() for n in others)
+    else:
+        commutes = operation.commutes_with_scaling
+    return aligned if commutes and aligned == node.inputs[:1] else ()
 
 
 def find_streams(placement: Placement, tensors: Probe, axes: Mapping[str, int]) -> list[Stream]:
     """Group the tensors that must share factors, leaving out groups that cannot take any."""
     graph = placement.graph
     pinned = {info.name for info in graph.inputs + graph.outputs}
-    parents: dict[str, str] = {}
-
-    def root(name: str) -> str:
-        while name in parents:
-            name = parents[name]
-        return name
-
+    links = []
     for node in filter(lambda node: node.op not in SHAPE_READERS, graph.nodes):
         if is_layer(graph, node):
             x = node.inputs[0]
@@ -148,13 +136,11 @@ def find_streams(placement: Placement, tensors: Probe, axes: Mapping[str, int]) 
         carried = _carried(node, graph, tensors, axes)
         pinned.update(name for name in node.inputs if name not in carried)
         pinned.update(node.outputs[1:] if carried else node.outputs)
-        for name in carried:
-            if root(name) != root(node.output):
-                parents[root(name)] = root(node.output)
-    streams = defaultdict(list)
+        links.append((node.output, *carried))
+    streams, roots = defaultdict(list), Roots(links)
     for name in axes:
-        streams[root(name)].append(name)
-    blocked, producers = set(map(root, pinned)), graph.producers()
+        streams[roots[name]].append(name)
+    blocked, producers = {roots[name] for name in pinned}, graph.producers()
     return [
         Stream(
             stream,
@@ -173,7 +159,7 @@ class _Reader:
         filters = to_filters(node, graph.constants[node.inputs[1]])
         signal = float(statistics[node.output].variance.sum()) or np.inf
         self._peaks = np.abs(filters).max(3)
-        self._gains = np.einsum("goit,goit->gi", filters, filters).ravel() / signal
+        self._gains = np.einsum("goit,goit->gi", filters, filters, dtype=float).ravel() / signal
         self._input_power = statistics[node.inputs[0]].variance * filters.shape[3] / signal
 
     def noise(self, factors: Array, squared_steps: float) -> float:

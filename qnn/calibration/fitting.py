@@ -33,16 +33,13 @@ class Calibration:
     """Divisors for the inputs of layers that take floats, shaped to broadcast against them."""
     equalized: set[str] = field(default_factory=set)
     fits: dict[Node, LayerFit] = field(default_factory=dict)
-    _fitted: dict[Hashable, IntegerLayer] = field(default_factory=dict)
     _nearest: dict[Hashable, tuple[Array, Array]] = field(default_factory=dict)
 
     def integers(self, node: Node, input_scale: float | None, smoothed: bool) -> IntegerLayer:
         """Return a layer's weights, which are rounded when first asked for."""
         if node in self.fits:
-            if (key := (node, input_scale, smoothed)) not in self._fitted:
-                factors = self.smoothing[node.inputs[0]].ravel() if smoothed else None
-                self._fitted[key] = self.fits[node].integers(input_scale, factors)
-            return self._fitted[key]
+            factors = self.smoothing[node.inputs[0]].ravel() if smoothed else None
+            return self.fits[node].integers(input_scale, factors)
         constants = self.placement.graph.constants
         weight = constants[weight_name(node)]
         if (kind := (identity(weight), node.op == "ConvTranspose")) not in self._nearest:

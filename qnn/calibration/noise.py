@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from qnn.arrays import Array
-from qnn.calibration.running import Feeds, Runner, has_branches
+from qnn.calibration.running import Feeds, Segments, has_branches
 from qnn.calibration.samples import Sample, progress
 from qnn.calibration.structure import Probe, dependents, is_embedding, is_layer
 from qnn.graph.ir import Graph
@@ -39,7 +39,6 @@ class Judge:
     def __init__(
         self, graph: Graph, tensors: Probe, samples: list[Sample], heads: bool = True
     ) -> None:
-        self._samples = samples
         layers = [n for n in graph.nodes if is_layer(graph, n) or is_embedding(graph, n)]
         computed = dependents(graph, (node.output for node in layers))
         followed = set[str]()
@@ -54,19 +53,22 @@ class Judge:
         if self._smooth == self._outputs and (has_branches(graph) or not heads):
             self._heads = []
         self._names = self._smooth + self._heads
-        run = Runner(graph, self._names)
-        self._expected = [
-            Sample.store(_checked(run(s.read()), s.number), s.number, s.file) for s in samples
+        self._segments = Segments(graph, self._names)
+        self._exact = [
+            Sample.store(
+                _checked(self._segments(s.read()), self._names, s.number), s.number, s.file
+            )
+            for s in samples
         ]
 
-    def noise(self, graph: Graph, count: int | None = None) -> dict[str, float]:
+    def noise(self, variant: Graph, count: int | None = None) -> dict[str, float]:
         """Measure each watched tensor, on the first `count` samples or on all."""
-        run = Runner(graph, self._names)
+        run = self._segments.variant(variant)
         sums = {name: np.zeros(4) for name in self._names}
-        for sample, stored in zip(self._samples[:count], self._expected, strict=False):
-            results = run(sample.read())
-            for name, exact in stored.read().items():
-                sums[name] += _sums(exact, results.get(name))
+        for stored in self._exact[:count]:
+            results = run(exact := stored.read())
+            for name in filter(exact.__contains__, self._names):
+                sums[name] += _sums(exact[name], results.get(name))
         return {name: _share(*each) for name, each in sums.items()}
 
     def overall(self, noise: Mapping[str, float]) -> float:
@@ -87,9 +89,9 @@ def _is_index(tensors: Probe, name: str) -> bool:
     return tensors[name].dtype.kind in "iu" and tensors[name].dtype.itemsize > 1
 
 
-def _checked(results: Feeds, number: int) -> Feeds:
-    for name, y in results.items():
-        if np.isnan(y).any():
+def _checked(results: Feeds, names: list[str], number: int) -> Feeds:
+    for name in names:
+        if name in results and np.isnan(results[name]).any():
             raise ValueError(
                 f"sample {number} makes the tensor {name!r} NaN; check the model and the samples"
             )
@@ -122,9 +124,8 @@ def effects(
     halved. A group's noise is divided among its parts in proportion to their values in `suspects`.
     """
     parts = list(suspects)
-    budget = (
-        min(max(_TRIED_NODES // nodes, _FEWEST_TRIALS), _MOST_TRIALS) // 4 * 4
-    )  # Halves come in pairs.
+    # Halves come in pairs.
+    budget = min(max(_TRIED_NODES // nodes, _FEWEST_TRIALS), _MOST_TRIALS) // 4 * 4
     first = len(parts) if len(parts) <= budget else budget // 2
     pending = [(len(parts) * i // first, len(parts) * (i + 1) // first) for i in range(first)]
     groups: list[tuple[bool, float, int, int]] = []

@@ -14,7 +14,6 @@ from qnn.calibration.structure import (
     CONVERSIONS,
     Parts,
     Probe,
-    Role,
     channel_axes,
     is_layer,
     role,
@@ -24,6 +23,7 @@ from qnn.calibration.structure import (
 from qnn.graph.interpreter import run_graph
 from qnn.graph.ir import Graph, Node
 from qnn.operations import ELEMENTWISE
+from qnn.operations.record import Role
 
 # A bias tells a channel's factor less exactly than weights do, so it counts only where they vanish.
 _BIAS_SHARE = 1e-3

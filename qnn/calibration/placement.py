@@ -7,17 +7,18 @@ from enum import Enum, auto
 
 from qnn.calibration.structure import (
     Probe,
-    Role,
     dependents,
     is_embedding,
     is_float,
     is_layer,
+    is_supported,
     role,
     shape_of,
     shared_weights,
 )
 from qnn.graph.ir import Graph, Node
-from qnn.operations import ELEMENTWISE, SHAPE_READERS
+from qnn.operations import OPERATIONS, SHAPE_READERS
+from qnn.operations.record import Role
 
 
 class Precision(Enum):
@@ -141,7 +142,7 @@ class Placement:
         for node in nodes:
             if is_embedding(self.graph, node):
                 self.layers[node] = Precision.FLOATS
-            elif is_layer(self.graph, node):
+            elif is_layer(self.graph, node) and is_supported(node, self._tensors):
                 # After a float operation, such as a norm, a range for each row costs no more.
                 x = node.inputs[0]
                 by_rows = node.op == "Linear" and x not in on_bytes and x not in given
@@ -171,16 +172,17 @@ class Placement:
     def _is_fused_clamp(self, node: Node) -> bool:
         producer = self._producers.get(node.input(0))
         return (
-            node.op in ("Relu", "Clip")
+            role(node) is Role.TABLE
+            and OPERATIONS[node.op].commutes_with_rounding
             and all(map(self._is_scalar, node.inputs[1:]))
             and producer is not None
-            and (producer.op in ("Add", "Sub", "Mul") or producer in self.layers)
+            and (role(producer) is Role.ARITHMETIC or producer in self.layers)
             and producer not in self.tables
             and self.only_reader(producer.output) is node
         )
 
     def _table_origin(self, node: Node) -> str | None:
-        if node.op not in ELEMENTWISE or role(node) is Role.PRECISE:
+        if role(node) not in (Role.TABLE, Role.ARITHMETIC):
             return None
         origins = set()
         for name in node.inputs:
@@ -192,13 +194,13 @@ class Placement:
         return origins.pop() if len(origins) == 1 and origins <= self.activations else None
 
     def _has_operator(self, node: Node) -> bool:
-        if role(node) not in (Role.MOVEMENT, Role.SUM):
-            return False
-        if not self.activations.issuperset(filter(None, node.outputs)):
-            return False
-        if node.op in ("Add", "Sub", "Mul", "Concat"):
-            return all(n in self.activations or n in self.graph.constants for n in node.inputs)
-        return self._sources(node) == [node.inputs[0]]
+        return (
+            role(node) in (Role.MOVEMENT, Role.AVERAGE, Role.ARITHMETIC)
+            and self.activations.issuperset(filter(None, node.outputs))
+            and all(n in self.activations or n in self.graph.constants for n in _operands(node))
+            and set(self._sources(node)) <= set(_operands(node))
+            and is_supported(node, self._tensors)
+        )
 
     def _find_blocks(self, cheap: list[Node]) -> list[Block]:
         inner = {node.inputs[0] for node in cheap if self._is_fused_clamp(node)}
@@ -230,9 +232,15 @@ class Placement:
             for name in self._sources(node):
                 if self.only_reader(name) and name not in shares and len(node.outputs) == 1:
                     shares[name] = node.output
-                elif node.op not in ("Concat", "Pad"):  # These bring in other values.
+                elif len(_operands(node)) == 1:  # Others would bring in values of their own.
                     shares.update(dict.fromkeys(node.outputs, name))
         return shares
+
+
+def _operands(node: Node) -> list[str]:
+    """Return the inputs that are data, as opposed to sizes, axes and the like."""
+    arguments = OPERATIONS[node.op].arguments
+    return [name for index, name in enumerate(node.inputs) if name and index not in arguments]
 
 
 class Roots:

@@ -1,55 +1,57 @@
 """What the stages of calibration ask about a graph: its layers, its tensors, and parts of it."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Container, Hashable, Iterable
-from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 
 from qnn.arrays import Array
 from qnn.graph.ir import Graph, Node, TensorInfo
-from qnn.operations import ELEMENTWISE, MOVEMENT, SHAPE_READERS
+from qnn.operations import MISFITS, OPERATIONS, SHAPE_READERS
+from qnn.operations.evaluation import keywords
+from qnn.operations.record import Role
+from qnn.shapes.types import TensorType
 
 # A smaller table saves little, and a narrower one spends the saving on the scales of its rows.
 _SMALLEST_TABLE, _NARROWEST_TABLE = 4096, 8
 
 CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
-POOLS = frozenset(
-    {"MaxPool", "GlobalMaxPool", "AveragePool", "GlobalAveragePool", "AdaptiveAveragePool"}
-)
-REDUCTIONS = frozenset({"ReduceMax", "ReduceMean"})
-MAXIMA = frozenset({"MaxPool", "GlobalMaxPool", "ReduceMax"})
-"""These select among their input's values, so their result can keep its scale."""
 
-Probe = dict[str, TensorInfo]
-"""Each tensor's dtype, and its shape for one sample. It lacks those of branches never taken."""
-
-
-class Role(Enum):
-    PRODUCT = auto()
-    MOVEMENT = auto()
-    TABLE = auto()
-    SUM = auto()
-    PRECISE = auto()
+Probe = dict[str, TensorType]
+"""Each tensor's type for one sample. It lacks those of branches never taken."""
 
 
 def role(node: Node) -> Role:
-    if node.op in ("Conv", "ConvTranspose", "Linear"):
-        return Role.PRODUCT
-    if node.op == "Resize":
-        mode = node.attrs.get("mode", "nearest")
-        return {"nearest": Role.MOVEMENT, "linear": Role.SUM}.get(mode, Role.PRECISE)
-    if node.op in {*MOVEMENT, *MAXIMA, "Concat", "Pad"}:
-        return Role.MOVEMENT
-    if node.op in {*POOLS, *REDUCTIONS, "Add", "Sub", "Mul", "PRelu"}:
-        return Role.SUM
-    precise = ("Sqrt", "Reciprocal", "Log", "Log1p", "Where")
-    return Role.TABLE if node.op in ELEMENTWISE and node.op not in precise else Role.PRECISE
+    stated = OPERATIONS[node.op].role
+    return stated if isinstance(stated, Role) else stated(**node.attrs)
+
+
+def is_supported(node: Node, tensors: Probe) -> bool:
+    """Say whether a node has an integer operator, given that its inputs are rounded."""
+    operation = OPERATIONS[node.op]
+    try:
+        if operation.supports:
+            operation.supports(*map(tensors.get, node.inputs), **keywords(node))
+    except MISFITS:
+        return False
+    return operation.integer is not None
+
+
+def axis_after(node: Node, index: int, axis: int, tensors: Probe) -> int | None:
+    """Return the axis of a node's result that is this axis of an input, position by position."""
+    inputs, result = [tensors.get(name) for name in node.inputs], tensors[node.output]
+    if axes := OPERATIONS[node.op].axes:
+        with contextlib.suppress(*MISFITS):
+            after = axes(axis, index, result, *inputs, **keywords(node))
+            if after is not None and result.shape[after] == tensors[node.inputs[index]].shape[axis]:
+                return after
+    return None
 
 
 def shape_of(tensors: Probe, name: str) -> tuple[Any, ...]:
-    return (tensors[name].shape or ()) if name in tensors else ()
+    return (tensors[name].dims or ()) if name in tensors else ()
 
 
 def is_float(tensors: Probe, name: str) -> bool:
@@ -139,22 +141,15 @@ def channel_axes(graph: Graph, tensors: Probe) -> dict[str, int]:
     """Follow each layer's output channels through the operations that keep them in place."""
     axes: dict[str, int] = {}
     for node in filter(lambda node: node.output in tensors, graph.nodes):
-        shape = shape_of(tensors, node.output)
         if is_layer(graph, node):
-            axes.setdefault(node.inputs[0], layer_axis(node, len(shape)))
-            axes[node.output] = layer_axis(node, len(shape))
-        elif node.op == "Transpose" and node.inputs[0] in axes:
-            order = [axis % len(shape) for axis in node.attrs.get("perm", range(len(shape))[::-1])]
-            axes[node.output] = order.index(axes[node.inputs[0]])
-        elif node.op in _CHANNEL_KEEPERS:
-            for name in filter(axes.__contains__, node.inputs):
-                before = shape_of(tensors, name)
-                if len(before) == len(shape) and before[axes[name]] == shape[axes[name]]:
-                    axes.setdefault(node.output, axes[name])
+            axes[node.output] = layer_axis(node, len(shape_of(tensors, node.output)))
+            axes.setdefault(node.inputs[0], axes[node.output])
+        elif role(node) is not Role.PRECISE:
+            for index, name in enumerate(node.inputs):
+                after = axis_after(node, index, axes[name], tensors) if name in axes else None
+                if after is not None:
+                    axes.setdefault(node.output, after)
     return axes
-
-
-_CHANNEL_KEEPERS = ELEMENTWISE | POOLS | REDUCTIONS | {"Identity", "Pad", "Resize"}
 
 
 def by_channel(x: Array, axis: int | None) -> Array:

@@ -1,4 +1,7 @@
-"""A layer's int8 weights and int32 bias."""
+"""A layer's int8 weights and int32 bias.
+
+BLAS sums in another order on each CPU. In float64 that is far too little to move a rounding.
+"""
 
 import math
 from typing import NamedTuple
@@ -19,6 +22,8 @@ _BIAS_LIMIT = 2.0**28
 # narrow layer, so that time and memory are linear in a layer's size.
 _BLOCK = 576
 _BLOCK_PER_OUTPUT = 64
+# Errors are passed on one by one among this many inputs, and in one product beyond.
+_RUN = 32
 # The mean of fewer inputs than this is mostly chance.
 _FEWEST_FOR_CORRECTION = 8
 
@@ -72,6 +77,7 @@ class LayerFit:
         self._origin: Array | None = None
         """Taken off the inputs, so that float32 keeps a small variance beside a large mean."""
         self._count = 0
+        self._results: dict[tuple[bytes, bool], IntegerLayer] = {}
         self._random = np.random.default_rng(0)
 
     def add(self, x: Array, quota: int) -> None:
@@ -88,16 +94,16 @@ class LayerFit:
         total = math.prod(positions)
         chosen = self._random.choice(total, min(quota, total), replace=False)
         rows = np.moveaxis(view[np.unravel_index(chosen, positions)], -1, 1)
-        rows = rows.reshape(len(chosen), *self._sums.shape).swapaxes(0, 1)
+        rows = rows.reshape(len(chosen), *self._sums.shape).swapaxes(0, 1).astype(float)
         if not len(chosen):
             return
         if self._origin is None:
             self._origin = rows.mean(1, keepdims=True)
         rows = rows - self._origin
         self._count += len(chosen)
-        self._sums += rows.sum(1, np.float64)
+        self._sums += rows.sum(1)
         for block, product in zip(self._blocks, self._products, strict=True):
-            product += rows[..., block].mT @ rows[..., block]
+            product += (rows[..., block].mT @ rows[..., block]).astype(np.float32)
 
     def integers(self, input_scale: float | None, factors: Array | None) -> IntegerLayer:
         """Round the weights, and let the bias take up the mean error that this leaves.
@@ -113,6 +119,8 @@ class LayerFit:
             divisors = factors.repeat(divisors.size // factors.size).reshape(divisors.shape)
         least = np.abs(self._bias) / ((input_scale or np.inf) * _BIAS_LIMIT)
         scales = _weight_scales(node, filters, least)
+        if (key := (scales.tobytes(), factors is None)) in self._results:
+            return self._results[key]
         exact = filters / scales.reshape(len(filters), -1, 1, 1)
         if self._is_transposed:  # Each tap makes an output of its own from one input pixel.
             exact = exact.swapaxes(2, 3)
@@ -120,14 +128,15 @@ class LayerFit:
         rounded = self._round(rows, divisors)
         bias = self._bias.astype(np.float64)
         if self._origin is not None and self._count >= _FEWEST_FOR_CORRECTION:
-            mean = ((self._origin[:, 0] + self._sums / self._count) / divisors).astype(np.float32)
-            errors = ((rows - rounded) @ mean[..., None]).reshape(len(scales), -1).sum(1)
+            mean = (self._origin[:, 0] + self._sums / self._count) / divisors
+            errors = np.einsum("god,gd->go", rows - rounded, mean).reshape(len(scales), -1).sum(1)
             if self._is_transposed:  # Its taps are spread over this many outputs.
                 errors /= math.prod(node.attrs.get("strides", ()))
             bias += errors * scales
         rounded = rounded.reshape(exact.shape)
         filters = rounded.swapaxes(2, 3) if self._is_transposed else rounded
-        return IntegerLayer(from_filters(node, filters, self._weight), scales, bias)
+        self._results[key] = IntegerLayer(from_filters(node, filters, self._weight), scales, bias)
+        return self._results[key]
 
     def _round(self, weights: Array, divisors: Array) -> Array:
         """Round (groups, outputs, depth) weights, given in steps, so that their errors cancel.
@@ -141,12 +150,15 @@ class LayerFit:
             part = divisors[:, block]
             product = product / (part[:, :, None] * part[:, None])
             feedback = self._feedback(product, self._sums[:, block] / part)
-            exact = np.ascontiguousarray(weights[..., block].mT)
+            exact = np.ascontiguousarray(weights[..., block].mT, float)
             errors = np.zeros_like(exact)
-            for j in reversed(range(exact.shape[1])):
-                carried = (feedback[:, j, None, j + 1 :] @ errors[:, j + 1 :])[:, 0]
-                rounded = np.rint(exact[:, j] + carried).clip(-WEIGHT_LIMIT, WEIGHT_LIMIT)
-                errors[:, j] = exact[:, j] - rounded
+            for stop in range(exact.shape[1], 0, -_RUN):
+                start = max(stop - _RUN, 0)
+                aims = exact[:, start:stop] + feedback[:, start:stop, stop:] @ errors[:, stop:]
+                for j in reversed(range(start, stop)):
+                    carried = feedback[:, j, None, j + 1 : stop] @ errors[:, j + 1 : stop]
+                    rounded = np.rint(aims[:, j - start] + carried[:, 0])
+                    errors[:, j] = exact[:, j] - rounded.clip(-WEIGHT_LIMIT, WEIGHT_LIMIT)
             result[..., block] = np.rint(exact - errors).mT
         return result
 
@@ -155,7 +167,7 @@ class LayerFit:
         count, size = max(self._count, 1), sums.shape[1]
         covariance = product - sums[:, :, None] * sums[:, None] / count
         variances = covariance.diagonal(axis1=1, axis2=2).clip(0)
-        energy = product.diagonal(axis1=1, axis2=2).mean(1, keepdims=True)
+        energy = product.diagonal(axis1=1, axis2=2).mean(1, float, keepdims=True)
         # Few rows show correlations that are not there: shrink towards plain rounding. The
         # energy's share outweighs what float32 lost, so that the matrix is positive definite.
         shrinkage = (variances + variances.mean(1, keepdims=True)) * (0.005 + size / count / 2)
@@ -163,4 +175,4 @@ class LayerFit:
         covariance[:, range(size), range(size)] = variances + shrinkage + floor
         lower = np.linalg.cholesky(covariance)
         unit = lower / lower.diagonal(axis1=1, axis2=2)[:, None]
-        return np.ascontiguousarray(unit.mT, np.float32)
+        return np.ascontiguousarray(unit.mT)

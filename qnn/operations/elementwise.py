@@ -221,9 +221,16 @@ _TESTS = {
 _PARTICULARS: dict[str, dict[str, Any]] = {
     **{op: {"dtypes": (BOOL,), "on_sizes": _on_each(test)} for op, test in _TESTS.items()},
     **{
-        op: {"dtypes": _promoted, "on_sizes": _BINARY[op], "integer": tables.prepare_arithmetic}
+        op: {
+            "dtypes": _promoted,
+            "role": Role.ARITHMETIC,
+            "on_sizes": _BINARY[op],
+            "integer": tables.prepare_arithmetic,
+        }
         for op in ("Add", "Mul", "Sub")
     },
+    # One step of their input, near zero, spans most of their result.
+    **{op: {"role": Role.PRECISE} for op in ("Log", "Log1p", "Reciprocal", "Sqrt")},
     "Clip": {"commutes_with_rounding": True},
     "Div": {
         "dtypes": _promoted,
@@ -232,13 +239,19 @@ _PARTICULARS: dict[str, dict[str, Any]] = {
     },
     "IsInf": {"dtypes": (BOOL,)},
     "IsNaN": {"dtypes": (BOOL,)},
+    "LeakyRelu": {"commutes_with_scaling": True},
     "Max": {"dtypes": _promoted, "on_sizes": _on_each(most)},
     "Min": {"dtypes": _promoted, "on_sizes": _on_each(least)},
     "Neg": {"on_sizes": np.negative},
     "Not": {"dtypes": (BOOL,), "on_sizes": lambda x: 1 - x},
-    "PRelu": {"integer": tables.prepare_prelu},
-    "Relu": {"commutes_with_rounding": True},
+    "PRelu": {
+        "role": Role.ARITHMETIC,
+        "commutes_with_scaling": True,
+        "integer": tables.prepare_prelu,
+    },
+    "Relu": {"commutes_with_rounding": True, "commutes_with_scaling": True},
     "Where": {
+        "role": Role.PRECISE,
         "dtypes": lambda condition, a, b: _promoted(a, b),
         "on_sizes": lambda condition, a, b: np.where(condition.astype(bool), a, b),
     },

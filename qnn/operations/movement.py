@@ -153,8 +153,10 @@ def _transposed_axis(
 
 
 def _sliced_axis(axis: int, index: int, result: TensorType, x: TensorType, *bounds: Any) -> Any:
-    """Only a slice that takes the whole axis in order leaves its size as it is."""
-    return axis if index == 0 and result.shape[axis] == x.shape[axis] else None
+    """Only a slice that takes the whole axis in order leaves an unknown size as it is."""
+    steps = bounds[3] if len(bounds) > 3 and is_known([x.shape[axis]]) else None
+    may_reverse = steps is not None and (value_of(steps) < 0).any()
+    return axis if index == 0 and result.shape[axis] == x.shape[axis] and not may_reverse else None
 
 
 def _expanded_axis(

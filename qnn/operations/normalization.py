@@ -14,7 +14,7 @@ from qnn.kernels.reductions.quantized import emit_softmax
 from qnn.kernels.rows.arithmetic import emit_binary, emit_power
 from qnn.kernels.rows.maps import emit_floats, number
 from qnn.operations.floating import computing
-from qnn.operations.record import Operation, Role, all_axes_but, first_axis, same_shape
+from qnn.operations.record import Operation, all_axes_but, first_axis, same_shape
 from qnn.operations.reduction import lowest, mean
 from qnn.operations.site import Input, Native, Site, Unsupported
 from qnn.operations.tables import prepare_scale_and_shift
@@ -247,7 +247,6 @@ OPERATIONS = {
         batch_normalization,
         same_shape,
         axes=first_axis,
-        role=Role.TABLE,
         integer=_prepare_batch_normalization,
         floating=_prepare_float_batch_normalization,
     ),
@@ -271,7 +270,6 @@ OPERATIONS = {
         softmax,
         same_shape,
         axes=all_axes_but(-1),
-        role=Role.TABLE,
         integer=_prepare_softmax,
         floating=computing(_emit_softmax),
     ),

@@ -14,7 +14,6 @@ from qnn.operations.floating import computing
 from qnn.operations.record import (
     Operation,
     Role,
-    first_axis,
     same_rank,
 )
 from qnn.operations.reduction import emit_byte_reduction, lowest, mean, reduced_shape
@@ -217,7 +216,11 @@ def _prepare_global(site: Site, x: Input) -> Native:
     return Native(emit, (x,), held=output or held)
 
 
-_Pool = functools.partial(Operation, axes=first_axis)
+def _sample_or_channel(axis: int, index: int, /, *types: Any, **attrs: Any) -> int | None:
+    return axis if axis < 2 else None
+
+
+_Pool = functools.partial(Operation, axes=_sample_or_channel)
 _SLIDING: dict[str, Any] = {
     "shapes": _pooled_shape,
     "supports": _supports_sliding,
@@ -228,16 +231,16 @@ OPERATIONS = {
     "AdaptiveAveragePool": _Pool(
         adaptive_average_pool,
         lambda x, output_size: (*x.shape[:2], *output_size),
-        role=Role.TABLE,
+        role=Role.AVERAGE,
         supports=_supports_adaptive,
         integer=_prepare_adaptive,
         floating=_prepare_floating,
     ),
-    "AveragePool": _Pool(average_pool, role=Role.TABLE, **_SLIDING),
+    "AveragePool": _Pool(average_pool, role=Role.AVERAGE, **_SLIDING),
     "GlobalAveragePool": _Pool(
         lambda x: mean(x, _spatial_axes(x)),
         _global_shape,
-        role=Role.TABLE,
+        role=Role.AVERAGE,
         integer=_prepare_global,
         floating=computing(lambda s, x: emit_reduction(s, x, _spatial_axes(x), "sum", mean=True)),
     ),

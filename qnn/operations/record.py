@@ -27,8 +27,12 @@ class Role(enum.Enum):
     """It makes the operation fast."""
     MOVEMENT = enum.auto()
     """It costs no more than rounding the result, which has the input's values."""
+    AVERAGE = enum.auto()
+    """It is of use only between integer layers. The result mixes values of the first input."""
     TABLE = enum.auto()
-    """It is of use only between integer layers."""
+    """The same, for an element-wise operation, if its other inputs are single numbers."""
+    ARITHMETIC = enum.auto()
+    """As TABLE, but the other inputs may also be rounded tensors or constants of any shape."""
     PRECISE = enum.auto()
     """It is of no use, or does harm."""
 
@@ -44,13 +48,16 @@ class Operation:
     axes: AxisMap | None = None
     """`axes(axis, index, result, *inputs)` is the axis of the result along which that axis of that
     input is independent. Without an answer, its positions count as mixed."""
-    role: Role = Role.PRECISE
+    role: Role | Callable[..., Role] = Role.PRECISE
+    """It may be a function of the attributes."""
     arguments: tuple[int, ...] = ()
     """The inputs that are sizes, axes or the like, which a plan needs before it runs."""
     on_sizes: Callable[..., Any] | None = None
     """The reference for integers that follow from sizes, which come as arrays of objects."""
     commutes_with_rounding: bool = False
     """Whether quantizing the inputs gives the same bytes as quantizing the result."""
+    commutes_with_scaling: bool = False
+    """Whether a positive factor on the first input comes out as it is. Averages need not say so."""
     widens: bool = True
     """Whether the reference gets wider floats: float32 for float16, and float64 where it makes a
     constant. One that rounds at most once, as IEEE 754 says, has no need of that."""

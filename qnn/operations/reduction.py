@@ -182,7 +182,7 @@ def _reduction(reduce: Callable[[Array, Shape], Any]) -> Operation:
     operation = Operation(reference, shapes, axes=kept, arguments=(1,))
     if reduce in (_mean, _max):
         return replace(
-            operation, role=Role.MOVEMENT if reduce is _max else Role.TABLE, integer=prepare
+            operation, role=Role.MOVEMENT if reduce is _max else Role.AVERAGE, integer=prepare
         )
     return replace(operation, on_sizes=reference) if reduce is _product else operation
 

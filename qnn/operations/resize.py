@@ -272,7 +272,7 @@ OPERATIONS = {
         resize,
         or_same_rank(_resized_shape),
         axes=_resize_axes,
-        role=Role.MOVEMENT,
+        role=lambda mode="nearest", **attrs: Role.MOVEMENT if mode == "nearest" else Role.AVERAGE,
         arguments=(1, 2, 3),
         widens=False,
         supports=_supports,

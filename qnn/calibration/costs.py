@@ -5,8 +5,9 @@ one float multiply-add in a large product.
 """
 
 import math
+from collections.abc import Iterable
 
-from qnn.calibration.placement import Block, Placement, Precision
+from qnn.calibration.placement import Block, Choice, Placement, Precision
 from qnn.calibration.structure import Probe, role, shape_of, weight_name
 from qnn.graph.ir import Node
 from qnn.operations.record import Role
@@ -17,22 +18,29 @@ _OUTPUT = 16
 _WEIGHT_BYTE = 1
 # What a call takes besides its steps. In a tiny model it makes precision nearly free.
 _CALL = 100_000
-_ON_FLOATS, _ON_BYTES, _CONVERSION = 8, 2, 6
+_ON_FLOATS, _ON_BYTES, _CONVERSION = 8, 2, 8
 
 
 class Costs:
     def __init__(self, placement: Placement, tensors: Probe) -> None:
         self._placement, self._tensors = placement, tensors
-        variable = {
-            *placement.layers,
-            *(node for block in placement.blocks for node in block.nodes),
-        }
+        variable = {node for block in placement.blocks for node in block.layers + block.nodes}
+        self._from_integers = {name for node in variable for name in node.outputs}
         self.fixed = _CALL + sum(
             self._in_float(node)
             for node in placement.graph.nodes
             if node not in variable and node.output in placement.activations
         )
         """What runs in float under every choice."""
+        paying = {
+            node: placement.layers[node]
+            for unit in placement.units
+            if self.blocks(unit, placement.layers) < self.blocks(unit, {})
+            for block in unit
+            for node in block.layers
+        }
+        self.fastest: Choice = paying or placement.layers
+        """Layers stay in float where converting their inputs would take more than 8 bits save."""
 
     def _size(self, name: str) -> int:
         return math.prod(shape_of(self._tensors, name))
@@ -60,7 +68,18 @@ class Costs:
             work += _CONVERSION * self._size(node.inputs[0])
         return weights + work
 
-    def cheap_nodes(self, block: Block, on_bytes: bool) -> float:
-        if on_bytes:
-            return _ON_BYTES * sum(map(self._size, block.rounded))
-        return sum(map(self._in_float, block.nodes))
+    def gain(self, node: Node) -> float:
+        """Return what 8 bits save a layer that takes floats."""
+        return self.layer(node, None) - self.layer(node, Precision.FLOATS)
+
+    def blocks(self, blocks: Iterable[Block], choice: Choice) -> float:
+        time = 0.0
+        for block in blocks:
+            time += sum(self.layer(node, choice.get(node)) for node in block.layers)
+            if block.is_on_bytes(choice):
+                for name in block.rounded:
+                    each = _ON_BYTES if name in self._from_integers else _CONVERSION
+                    time += each * self._size(name)
+            else:
+                time += sum(map(self._in_float, block.nodes))
+        return time

@@ -8,6 +8,7 @@ from enum import Enum, auto
 from qnn.calibration.structure import (
     Probe,
     dependents,
+    identity,
     is_embedding,
     is_float,
     is_layer,
@@ -15,6 +16,7 @@ from qnn.calibration.structure import (
     role,
     shape_of,
     shared_weights,
+    weight_name,
 )
 from qnn.graph.ir import Graph, Node
 from qnn.operations import OPERATIONS, SHAPE_READERS
@@ -45,6 +47,9 @@ class Block:
     nodes: list[Node] = field(default_factory=list)
     layers: list[Node] = field(default_factory=list)
     rounded: list[str] = field(default_factory=list)
+
+    def is_on_bytes(self, choice: Choice) -> bool:
+        return choice.get(self.layers[0]) is Precision.BYTES
 
 
 class Placement:
@@ -80,6 +85,8 @@ class Placement:
         for node in filter(lambda node: is_layer(graph, node), self.layers):
             self.layers_by_input.setdefault(node.inputs[0], []).append(node)
         self.blocks = self._find_blocks(cheap)
+        self.units = self._find_units()
+        """Blocks that share weights, which are stored once and so have one precision."""
         self.rounded = dict.fromkeys(name for block in self.blocks for name in block.rounded)
         """The tensors that get a QuantizeLinear if every layer has its fastest precision."""
         self.measured = self.rounded | dict.fromkeys(self.layers_by_input)
@@ -114,6 +121,13 @@ class Placement:
         if shape_of(self._tensors, name) != shape_of(self._tensors, add.output):
             return None
         return add.inputs[1 - add.inputs.index(name)]
+
+    def tied(self, layers: Iterable[Node]) -> list[list[Node]]:
+        """Group layers by their weight."""
+        groups = defaultdict(list)
+        for node in layers:
+            groups[identity(self.graph.constants[weight_name(node)])].append(node)
+        return list(groups.values())
 
     def _sources(self, node: Node) -> list[str]:
         return [name for name in node.inputs if name in self.activations]
@@ -221,6 +235,13 @@ class Placement:
         for block in blocks.values():
             block.rounded = [name for name in dict.fromkeys(block.rounded) if name not in inner]
         return list(blocks.values())
+
+    def _find_units(self) -> list[list[Block]]:
+        links = [block.layers for block in self.blocks] + self.tied(self.layers)
+        roots, units = Roots([node.output for node in link] for link in links), defaultdict(list)
+        for block in self.blocks:
+            units[roots[block.layers[0].output]].append(block)
+        return list(units.values())
 
     def _find_shares(self, cheap: list[Node]) -> dict[str, str]:
         """Give one scale to both sides of a node that selects values, so none is rounded twice.

@@ -44,7 +44,7 @@ def choose(
     calibration: Calibration, costs: Costs, judge: Judge, floor: float
 ) -> tuple[Choice, dict[str, float]]:
     """Return the best trade of time and noise that keeps the floor, and its outputs' decibels."""
-    fastest = calibration.placement.layers
+    fastest = costs.fastest
     measured = {0: judge.noise(rewrite(calibration, fastest))}
 
     def noise(index: int) -> dict[str, float]:
@@ -57,7 +57,7 @@ def choose(
 
     if decibels(judge.overall(noise(0))) >= _AMPLE_DB and keeps(0, floor + _MARGIN_DB):
         return fastest, judge.accuracy(noise(0))
-    options = [option for option in _Trade(calibration, costs, judge).options() if option.choice]
+    options = list(_Trade(calibration, costs, judge).options())
     correction = 1.0
     for _ in range(_CORRECTIONS):
         penalties = [_penalty(option.time, correction * option.noise) for option in options]
@@ -84,9 +84,8 @@ class _Trade:
     """Knows the noise and the time of each block and layer, and assumes that both add up."""
 
     def __init__(self, calibration: Calibration, costs: Costs, judge: Judge) -> None:
-        placement = calibration.placement
-        self._blocks, self._fastest, self._costs = placement.blocks, placement.layers, costs
-        self._time = costs.fixed + sum(map(self._fastest_time, self._blocks))
+        placement = self._placement = calibration.placement
+        self._costs, self._time = costs, costs.fixed + costs.blocks(placement.blocks, costs.fastest)
         count = max(_FEWEST_TRIED, int(_TRIAL_COST / self._time))
 
         def trial(choice: Choice) -> float:
@@ -99,9 +98,8 @@ class _Trade:
             return trial(dict.fromkeys(layers, Precision.FLOATS))
 
         nodes = len(placement.graph.nodes)
-        self._on_bytes = effects(
-            {b: len(b.layers) for b in self._blocks if b.rounded}, on_bytes, nodes
-        )
+        blocks = {block: len(block.layers) for block in placement.blocks if block.rounded}
+        self._on_bytes = effects(blocks, on_bytes, nodes)
         # Taking floats changes nothing for a convolution whose input was the only rounded tensor.
         self._on_floats = {
             node: noise / len(block.layers)
@@ -111,45 +109,39 @@ class _Trade:
             and node.op != "Linear"
             and node.inputs[0] not in calibration.smoothing
         }
-        others = {node: 1 for node in self._fastest if node not in self._on_floats}
+        others = {
+            node: 1
+            for node, precision in placement.layers.items()
+            if node not in self._on_floats
+            and (precision is Precision.FLOATS or costs.gain(node) > 0)
+        }
         self._on_floats |= effects(others, on_floats, nodes)
-
-    def _fastest_time(self, block: Block) -> float:
-        layers = sum(self._costs.layer(node, self._fastest[node]) for node in block.layers)
-        return layers + self._costs.cheap_nodes(block, on_bytes=True)
 
     def options(self) -> Iterator[_Option]:
         """Yield the choices that no other beats in both noise and time, from the fastest on."""
-        ladders = [list(self._ladder(block)) for block in self._blocks]
-        last = None
-        for price in (math.inf, *_PRICES):
+        ladders = [list(self._ladder(blocks)) for blocks in self._placement.units]
+        yield (last := self._option(self._placement.blocks, self._costs.fastest, self._costs.fixed))
+        for price in _PRICES:
             picks = [
                 min(ladder, key=lambda option: option.noise / price + option.time / self._time)
-                if price < math.inf
-                else ladder[0]
                 for ladder in ladders
             ]
-            if picks != last:
-                last = picks
-                yield _Option(
-                    {node: precision for pick in picks for node, precision in pick.choice.items()},
-                    sum(pick.noise for pick in picks),
-                    sum(pick.time for pick in picks) + self._costs.fixed,
-                )
+            choice = {node: kind for pick in picks for node, kind in pick.choice.items()}
+            if choice and choice != last.choice:
+                yield (last := self._option(self._placement.blocks, choice, self._costs.fixed))
 
-    def _ladder(self, block: Block) -> Iterator[_Option]:
-        """Yield a block on bytes, on floats, and then with ever more of its layers in float."""
-        costs = self._costs
-        if block in self._on_bytes:
-            choice = dict.fromkeys(block.layers, Precision.BYTES)
-            yield _Option(choice, self._on_bytes[block], self._fastest_time(block))
-        extra = {n: costs.layer(n, None) - costs.layer(n, Precision.FLOATS) for n in block.layers}
-        layers = sorted(block.layers, key=lambda node: extra[node] / self._on_floats[node])
-        time = costs.cheap_nodes(block, on_bytes=False)
-        time += sum(costs.layer(node, Precision.FLOATS) for node in layers)
-        for count in range(len(layers) + 1):
-            yield _Option(
-                dict.fromkeys(layers[count:], Precision.FLOATS),
-                sum(self._on_floats[node] for node in layers[count:]),
-                time + sum(extra[node] for node in layers[:count]),
-            )
+    def _ladder(self, blocks: list[Block]) -> Iterator[_Option]:
+        """Yield a unit at its fastest, on floats, and then with ever more layers in float."""
+        layers = [node for block in blocks for node in block.layers]
+        yield self._option(blocks, {node: self._placement.layers[node] for node in layers})
+        ties = [tie for tie in self._placement.tied(layers) if self._on_floats.keys() >= set(tie)]
+        ties.sort(
+            key=lambda tie: sum(map(self._costs.gain, tie)) / sum(self._on_floats[n] for n in tie)
+        )
+        for count in range(len(ties) + 1):
+            yield self._option(blocks, {n: Precision.FLOATS for tie in ties[count:] for n in tie})
+
+    def _option(self, blocks: list[Block], choice: Choice, fixed: float = 0) -> _Option:
+        noise = sum(self._on_bytes[block] for block in blocks if block.is_on_bytes(choice))
+        noise += sum(self._on_floats[n] for n, kind in choice.items() if kind is Precision.FLOATS)
+        return _Option(choice, noise, self._costs.blocks(blocks, choice) + fixed)

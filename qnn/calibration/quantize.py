@@ -87,8 +87,8 @@ def _without_samples(graph: Graph, excluded: set[str]) -> Graph:
     """Quantize what needs no range: embeddings, and linear layers with a range for each row."""
     placement = Placement(graph, tensors := guess(graph), excluded)
     _require_layers(placement.layers)
-    chosen = [node for node in placement.layers if node.op == "Linear" or is_embedding(graph, node)]
     costs = Costs(placement, tensors)
+    chosen = [node for node in placement.layers if node.op == "Linear" or is_embedding(graph, node)]
     work = {node: costs.layer(node, None) for node in placement.layers}
     if 2 * sum(map(work.__getitem__, chosen)) < sum(work.values()):
         raise ValueError(
@@ -98,7 +98,10 @@ def _without_samples(graph: Graph, excluded: set[str]) -> Graph:
     for node in chosen:
         if not np.isfinite(graph.constants[weight_name(node)]).all():
             raise ValueError(f"the weight of {node} holds NaN or infinity")
-    return rewrite(Calibration(placement), dict.fromkeys(chosen, Precision.FLOATS))
+    paying = [
+        node for tie in placement.tied(chosen) if max(map(costs.gain, tie)) > 0 for node in tie
+    ]
+    return rewrite(Calibration(placement), dict.fromkeys(paying or chosen, Precision.FLOATS))
 
 
 def _require_layers(layers: Collection[Node]) -> None:

@@ -29,7 +29,7 @@ class _Rewriter:
         placement = calibration.placement
         source = self._source = placement.graph
         self._graph = Graph(source.inputs, source.outputs, names=set(source.names))
-        blocks = [b for b in placement.blocks if choice.get(b.layers[0]) is Precision.BYTES]
+        blocks = [b for b in placement.blocks if b.is_on_bytes(choice)]
         self._grids = {name: calibration.grids[name] for block in blocks for name in block.rounded}
         self._on_bytes = {node for block in blocks for node in block.nodes}
         self._writers = self._on_bytes | {

@@ -67,7 +67,7 @@ class Runner:
 
 
 class Segments:
-    """A graph in pieces that are compiled once, so that a variant costs little beyond its change."""
+    """A graph compiled in pieces, so that a variant compiles only what it changes."""
 
     def __init__(self, graph: Graph, names: Collection[str]) -> None:
         self._graph, self._types = graph, Types(graph)

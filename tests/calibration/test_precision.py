@@ -65,7 +65,7 @@ def test_a_pad_that_never_wins_the_maximum_is_not_rounded(value):
 def test_samples_may_hold_a_mask_of_minus_infinity():
     def build(add, x, mask):
         scores = add("Add", add("Linear", x, weights(8, 8), name="scores"), mask)
-        return add("Linear", add("Softmax", scores), weights(4, 8), name="last")
+        return add("Linear", add("Softmax", scores), weights(32, 8), name="last")
 
     source, mask = (
         float_model(build, x=(8, 8), mask=(8, 8)),
@@ -74,6 +74,18 @@ def test_samples_may_hold_a_mask_of_minus_infinity():
     model = qnn.quantize_model(source, [(x, mask) for x in batches(8, 8, count=20)])
     assert quantized_layers(model) == {"scores": "Linear", "last": "DynamicLinear"}
     np.testing.assert_allclose(model(floats(8, 8), mask), source(floats(8, 8), mask), atol=0.02)
+
+
+@pytest.mark.parametrize(
+    "samples", [None, batches(64, 64)], ids=["without samples", "with samples"]
+)
+def test_a_layer_that_would_be_slower_in_8_bits_stays_in_float(samples):
+    def build(add, x):
+        hidden = add("Linear", x, weights(64, 64), name="wide")
+        return add("Linear", add("LayerNormalization", hidden, F([1] * 64)), weights(1, 64))
+
+    model = qnn.quantize_model(float_model(build, x=(64, 64)), samples)
+    assert list(quantized_layers(model)) == ["wide"]
 
 
 def with_one_fragile_layer(add, x):

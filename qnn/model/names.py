@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from qnn.graph.ir import TensorInfo
+from qnn.runtime import native
 
 _MAPPINGS = (dict, Mapping)  # The first is much the quicker to test for.
 
@@ -11,7 +12,8 @@ _MAPPINGS = (dict, Mapping)  # The first is much the quicker to test for.
 class Results(dict[str, Any]):
     """Outputs by name, in which each one's other name finds it too."""
 
-    other_names: Mapping[str, str] = {}
+    __slots__ = ("other_names",)
+    other_names: Mapping[str, str]
 
     def __missing__(self, name: str) -> Any:
         return self[self.other_names[name]]
@@ -30,12 +32,7 @@ class Names:
         self._inputs, (names, aliases) = _keys(inputs), _keys(outputs)
         # A call of a small model takes microseconds, so all that can be is prepared.
         self._spellings = [
-            (
-                set(given),
-                given,
-                keys,
-                dict(zip(others, keys, strict=True)) if keys != others else {},
-            )
+            (given, keys, dict(zip(others, keys, strict=True)) if keys != others else {})
             for given, keys, others in zip(
                 self._inputs, (names, aliases), (aliases, names), strict=True
             )
@@ -46,15 +43,8 @@ class Names:
             raise TypeError(
                 f"run takes a dict with the keys {self._inputs[0]}; call the model on arrays"
             )
-        for wanted, order, keys, other_names in self._spellings:
-            if inputs.keys() == wanted:
-                values = call(*map(inputs.__getitem__, order))
-                is_one = len(keys) == 1
-                results = {keys[0]: values} if is_one else dict(zip(keys, values, strict=True))
-                if other_names:
-                    results = Results(results)
-                    results.other_names = other_names
-                return results
+        if (results := native.run_by_name(call, inputs, self._spellings, Results)) is not None:
+            return results
         names, aliases = self._inputs
         signature = f", or {aliases} by its signature" * (aliases != names)
         raise ValueError(f"the model's inputs are {names}{signature}, got {list(inputs)}")

@@ -26,6 +26,25 @@ cdef class ModelCall:
         return results[0] if len(results) == 1 else results
 
 
+def run_by_name(call, inputs, list spellings, type results_type):
+    """The loop of model/names.py's `run`. Return None if `inputs` fit none of the spellings."""
+    cdef list order, keys
+    cdef dict other_names
+    for order, keys, other_names in spellings:
+        arguments = [inputs[name] for name in order if name in inputs]
+        if len(inputs) == len(arguments) == len(order):
+            break
+    else:
+        return None
+    values = call(*arguments)
+    results = results_type.__new__(results_type) if other_names else {}
+    if other_names:
+        results.other_names = other_names
+    for index in range(len(keys)):
+        results[keys[index]] = values if len(keys) == 1 else values[index]
+    return results
+
+
 cdef class OperatorCall:
     """The base of Operator, which supplies `_first_call` and `_check_memory`."""
 

@@ -14,6 +14,7 @@ WITHOUT_DOT_PRODUCTS = ("avx2", "avx512bw")
 # Distances from the zero point.
 SPREADS = {
     "small": lambda rng, shape: rng.integers(-31, 32, shape),
+    "tiny": lambda rng, shape: rng.laplace(0, 11, shape),
     "a few large": lambda rng, shape: rng.laplace(0, 27, shape),
     "one large span": lambda rng, shape: np.pad(
         [255] * 8, (np.prod(shape) - 8, 0), constant_values=1
@@ -88,6 +89,23 @@ def test_sums_on_both_sides_of_int16(zero_point, distances):
     weights = rng.choice(np.int8([-128, 127]), (48, 32))
     weights[0], weights[1] = -128, 127
     values = (values.reshape(-1, 32) + zero_point).astype(np.uint8)
+    check_sums(exact_linear(weights), values, zero_point, weights)
+
+
+@pytest.mark.parametrize("bits", [8, 7, 4])
+@pytest.mark.parametrize("zero_point", [0, 17, 128, 255])
+def test_long_spans_on_both_sides_of_int16(zero_point, bits):
+    """One row in four has a stretch of equal bytes, and one more in half of its lanes."""
+    low, high = -(1 << bits - 1), (1 << bits - 1) - 1
+    sizes = [size + step for size in (8, 16, 32, 64, 128) for step in (-1, 0, 1)] + [200, 255]
+    cases = list(itertools.product(sizes, (-1, 1), (8, 16, 32), (0, 32, 1056)))
+    values = np.zeros((len(cases), 4, 1104), int)
+    for index, (size, sign, length, start) in enumerate(cases):
+        values[index, index % 4, start : start + length] = sign * size
+        values[index, index % 4, start + 1] += sign
+    weights = np.random.default_rng(0).choice(np.int8([low, high]), (48, 1104))
+    weights[0], weights[1] = low, high
+    values = (values.reshape(-1, 1104) + zero_point).clip(0, 255).astype(np.uint8)
     check_sums(exact_linear(weights), values, zero_point, weights)
 
 

@@ -57,6 +57,8 @@ typedef struct {
   uint8_t *memory;
   ptrdiff_t first_row, run_bytes;
   uint8_t centre, weight_offset;
+  // Inputs whose sizes add up to this times any weight fit int16. From 127 on; signed, below 255.
+  int16_t limit;
   // Optional: row r has the centre centres[r * centre_step]. `centre` then only must not be 0.
   const uint8_t *centres;
   ptrdiff_t centre_step;

@@ -23,6 +23,7 @@ cdef extern from "kernels/isa/tiles.h" nogil:
         uint8_t* memory
         ptrdiff_t first_row, run_bytes
         uint8_t centre, weight_offset
+        int16_t limit
         const uint8_t* centres
         ptrdiff_t centre_step
 

@@ -10,6 +10,18 @@ QNN_INLINE ptrdiff_t within_vector(ptrdiff_t index) {
   return index < 0 ? 0 : at_most(index, VECTOR_BYTES);
 }
 
+// Copy 1 to 16 bytes as two pieces that may overlap. A call would spill every vector register.
+QNN_INLINE void copy_short(uint8_t *target, const uint8_t *source, ptrdiff_t count) {
+  if (count >= 8) {
+    memcpy(target, source, 8), memcpy(target + count - 8, source + count - 8, 8);
+  } else if (count >= 4) {
+    memcpy(target, source, 4), memcpy(target + count - 4, source + count - 4, 4);
+  } else {
+    target[0] = source[0], target[count >> 1] = source[count >> 1];
+    target[count - 1] = source[count - 1];
+  }
+}
+
 #if VECTOR_BYTES == 64
 
 #define V(operation) _mm512_##operation
@@ -111,22 +123,14 @@ QNN_INLINE vec load_first(const void *p, ptrdiff_t count) {
   return v;
 }
 
-// Not inlined: every tile would carry a copy for each of its rows.
-static __attribute__((noinline)) void store_short(uint8_t *p, __m128i v, ptrdiff_t count) {
-  uint64_t rest = _mm_cvtsi128_si64(v);
-  if (count & 8) memcpy(p, &rest, 8), p += 8, rest = _mm_extract_epi64(v, 1);
-  if (count & 4) memcpy(p, &rest, 4), p += 4, rest >>= 32;
-  if (count & 2) memcpy(p, &rest, 2), p += 2, rest >>= 16;
-  if (count & 1) *p = rest;
-}
-
 QNN_INLINE void store_half(void *p, __m128i v, ptrdiff_t count) {
   if (count == 16) {
     _mm_storeu_si128(p, v);
   } else if (count == 8) {
     _mm_storel_epi64(p, v);
   } else {
-    store_short(p, v, count);
+    const __m128i stored = v;
+    copy_short(p, (const uint8_t *)&stored, count);
   }
 }
 

@@ -35,8 +35,8 @@ cdef class ConvolutionStep(PanelStep):
             end += (QNN_SPLIT_ROW_BYTES + QNN_SPLIT_GROWTH * row_bytes) * (rows + 2)
         self.need_scratch(end)
 
-    def split_at(self, centre, weight_offset, run_bytes):
-        self.arguments.split = qnn_split(NULL, 0, run_bytes, centre, weight_offset, NULL, 0)
+    def split_at(self, centre, weight_offset, limit, run_bytes):
+        self.arguments.split = qnn_split(NULL, 0, run_bytes, centre, weight_offset, limit, NULL, 0)
 
     def skip_zeros(self, kinds, zero_runs, pixels, pixel_kinds):
         """Give each kind's mask of the runs that read only zeros, and each image pixel's kind."""

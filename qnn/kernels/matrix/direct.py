@@ -140,6 +140,13 @@ def small_centre(weights: Weights, zero_point: int) -> int | None:
     return zero_point if weights.high - weights.low <= 255 else None
 
 
+def _span_limit(weights: Weights, is_signed: bool) -> int:
+    """Return the `limit` of isa/tiles.h. Weights of 7 bits allow twice what those of 8 do."""
+    if is_signed:
+        return min(32767 // max(weights.high - weights.low, 1), 254)
+    return 32768 // max(weights.high + 1, -weights.low, 2)
+
+
 class Direct:
     def __init__(
         self, isa: native.InstructionSet, weights: Weights, geometry: Geometry, centre: int | None
@@ -158,6 +165,7 @@ class Direct:
         if centre is not None and (tile := isa.gemm[native.SMALL_BYTES]):
             self.matrix = pack_matrix(source, native.SMALL_BYTES, tile)
             np.add(self.matrix.data, np.uint8(self.weight_offset), out=self.matrix.data)
+            self.span_limit = _span_limit(weights, is_signed=centre > 0)
             self.centre, self.slack = centre, native.SPLIT_SLACK
         else:
             self.matrix = pack_fastest(isa, source, weights.low, weights.high)
@@ -206,7 +214,8 @@ class Direct:
         runs = [matrix.itemsize * offset for offset in runs]
         step.set_runs(runs, run_bytes, matrix.patch_starts, patch_offsets, reach)
         if matrix.element == native.SMALL_BYTES:
-            step.split_at(self.centre, self.weight_offset, min(self.real_length, run_bytes))
+            real_bytes = min(self.real_length, run_bytes)
+            step.split_at(self.centre, self.weight_offset, self.span_limit, real_bytes)
         return reach
 
     def emit(

@@ -14,12 +14,12 @@ QNN_INLINE vec broadcast_group(const uint8_t *p) {
 
 QNN_INLINE void store_sums(const qnn_gemm_args *args, ptrdiff_t first, vec acc[][GEMM_VECTORS],
                            const int rows, const int vectors) {
-  const ptrdiff_t last_bytes = 4 * args->columns - (vectors - 1) * VECTOR_BYTES;
+  const ptrdiff_t last_lanes = args->columns - (vectors - 1) * LANES;
   QNN_UNROLL for (int r = 0; r < rows; r++) {
     uint8_t *const row = args->output + args->output_rows[first + r];
     QNN_UNROLL for (int v = 0; v < vectors - 1; v++)
       store(row + v * VECTOR_BYTES, acc[r][v]);
-    store_first(row + (vectors - 1) * VECTOR_BYTES, acc[r][vectors - 1], last_bytes);
+    store_lanes(row + (vectors - 1) * VECTOR_BYTES, acc[r][vectors - 1], last_lanes);
   }
 }
 
@@ -36,16 +36,27 @@ QNN_INLINE void store_bytes(const qnn_gemm_args *args, ptrdiff_t first, vec acc[
   }
   // Narrowing takes four vectors, so narrow panels do several rows at once.
   const int together = 4 / vectors, per_row = 4 / together;
+  vec bytes[GEMM_MOST_ROWS];
   QNN_UNROLL for (int r = 0; r < rows; r += together) {
     vec four[4];
     QNN_UNROLL for (int i = 0; i < 4; i++) {
       const int row = r + i / per_row, v = i % per_row;
       four[i] = acc[row < rows ? row : r][v < vectors ? v : 0];
     }
-    const vec bytes = in_order(narrow(four, range));
-    QNN_UNROLL for (int i = 0; i < together; i++) {
-      if (r + i < rows) store_piece(output + offsets[r + i], bytes, i, together, columns);
-    }
+    bytes[r / together] = in_order(narrow(four, range));
+  }
+  if (VECTOR_BYTES == 64 || __builtin_expect(columns == vectors * LANES, 1)) {
+    const ptrdiff_t count = VECTOR_BYTES == 64 ? columns : vectors * LANES;
+    QNN_UNROLL for (int r = 0; r < rows; r++)
+      store_piece(output + offsets[r], bytes[r / together], r % together, together, count);
+    return;
+  }
+  // Without masks a short store is long code, so the rows share it.
+  uint8_t pieces[GEMM_MOST_ROWS * VECTOR_BYTES];
+  QNN_UNROLL for (int r = 0; r < rows; r += together)
+    store(pieces + r * vectors * LANES, bytes[r / together]);
+  _Pragma("GCC unroll 1") for (int r = 0; r < rows; r++) {
+    copy_short(output + offsets[r], pieces + r * vectors * LANES, columns);
   }
 }
 
@@ -54,14 +65,14 @@ QNN_INLINE void gemm_store(const qnn_gemm_args *args, ptrdiff_t first, vec acc[]
   switch (args->requantization.result) {
     case QNN_TO_RECTIFIED: store_bytes(args, first, acc, range, rows, vectors, true); break;
     case QNN_TO_BYTES: store_bytes(args, first, acc, range, rows, vectors, false); break;
-    case QNN_TO_SUMS: store_sums(args, first, acc, rows, vectors); break;
     case QNN_TO_FLOATS:
       QNN_UNROLL for (int v = 0; v < vectors; v++) {
         const floats multiplier = V(loadu_ps)(args->requantization.multiplier + v * LANES);
         QNN_UNROLL for (int r = 0; r < rows; r++)
           acc[r][v] = (vec)(V(cvtepi32_ps)(acc[r][v]) * multiplier);
       }
-      store_sums(args, first, acc, rows, vectors);
+      __attribute__((fallthrough));
+    case QNN_TO_SUMS: store_sums(args, first, acc, rows, vectors);
   }
 }
 

@@ -1,9 +1,9 @@
 // The tile for inputs that are mostly near their zero point, on CPUs without dot products.
 //
-// Four bytes that sum to at most 256 cannot leave int16, whatever their int8 weights. Nor can four
-// signed bytes whose positive and negative sums stay within 127, whatever their uint8 weights. So
-// the pair products of a small span's two groups add up in 16 bits: 5 instructions, where words
-// take 8.
+// Bytes that sum to at most 256 cannot leave int16, whatever their int8 weights. Nor can signed
+// bytes whose positive and negative sums stay within 127, whatever their uint8 weights. So the pair
+// products of a span of groups add up in 16 bits. For two groups that takes 5 instructions, where
+// words take 8; where eight groups are small together, it takes 4.25.
 #include "x86_split.h"
 
 #define SMALL_ROWS 4
@@ -62,6 +62,49 @@ QNN_INLINE void multiply_small(vec acc[][GEMM_VECTORS], const uint8_t *input, pt
   }
 }
 
+// Start sums of 16 bits with the products of a group, or add those to them.
+QNN_INLINE void multiply_group(vec sums[][GEMM_VECTORS], const uint8_t *input, ptrdiff_t pitch,
+                               const uint8_t *weights, const int rows, const int vectors,
+                               const bool is_signed, const bool starts) {
+  vec w[GEMM_VECTORS], product;
+  QNN_UNROLL for (int v = 0; v < vectors; v++)
+    w[v] = load(weights + v * VECTOR_BYTES);
+  QNN_UNROLL for (int r = 0; r < rows; r++) {
+    const vec x = broadcast_group(input + r * pitch);
+    QNN_UNROLL for (int v = 0; v < vectors; v++) {
+      const vec positive = is_signed ? w[v] : x, other = is_signed ? x : w[v];
+      if (starts) {
+        __asm__ volatile("vpmaddubsw %2, %1, %0"
+                         : "=" REGISTER(sums[r][v])
+                         : REGISTER(positive), REGISTER(other));
+      } else {
+        __asm__ volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+                         : "+" REGISTER(sums[r][v]), "=&" REGISTER(product)
+                         : REGISTER(positive), REGISTER(other));
+      }
+    }
+  }
+}
+
+// Over several spans the sums of 16 bits take the registers, and those of 32 wait in memory.
+QNN_INLINE void multiply_long(vec acc[][GEMM_VECTORS], const uint8_t *input, ptrdiff_t pitch,
+                              const uint8_t *weights, const int bytes, const int rows,
+                              const int vectors, const bool is_signed) {
+  const vec ones = V(set1_epi16)(1);
+  vec waiting[SMALL_ROWS * GEMM_VECTORS];
+  QNN_UNROLL for (int i = 0; i < rows * vectors; i++)
+    __asm__ volatile("vmovups %1, %0" : "=m"(waiting[i]) : REGISTER(acc[i / vectors][i % vectors]));
+  QNN_UNROLL for (int k = 0; k < bytes; k += 4) {
+    multiply_group(acc, input + k, pitch, weights + k * vectors * LANES, rows, vectors, is_signed,
+                   k == 0);
+  }
+  QNN_UNROLL for (int i = 0; i < rows * vectors; i++) {
+    __asm__ volatile("vpmaddwd %1, %0, %0\n\tvpaddd %2, %0, %0"
+                     : "+" REGISTER(acc[i / vectors][i % vectors])
+                     : REGISTER "m"(ones), "m"(waiting[i]));
+  }
+}
+
 // Rows of words meet the same weights, widened as they are read.
 QNN_INLINE void multiply_wide(vec acc[][GEMM_VECTORS], const uint8_t *input, ptrdiff_t pitch,
                               ptrdiff_t to_odd, const uint8_t *weights, const int rows,
@@ -72,8 +115,7 @@ QNN_INLINE void multiply_wide(vec acc[][GEMM_VECTORS], const uint8_t *input, ptr
     QNN_UNROLL for (int v = 0; v < vectors; v++) {
       const vec bytes = load(weights + (group * vectors + v) * VECTOR_BYTES);
       if (is_signed) {
-        w[v] = bytes & V(set1_epi16)(255);
-        if (odd) w[v] = V(srli_epi16)(bytes, 8);
+        w[v] = odd ? V(srli_epi16)(bytes, 8) : (vec)((words)bytes & 255);
       } else {
         w[v] = V(srai_epi16)(odd ? bytes : V(slli_epi16)(bytes, 8), 8);
       }
@@ -86,39 +128,73 @@ QNN_INLINE void multiply_wide(vec acc[][GEMM_VECTORS], const uint8_t *input, ptr
   }
 }
 
+// What a tile reads next.
+typedef struct {
+  const uint8_t *input, *weights;
+  prefetcher ahead;
+} small_cursor;
+
+QNN_INLINE void pass_bytes(small_cursor *at, const int bytes, const int rows, const int vectors) {
+  at->input += bytes, at->weights += bytes * vectors * LANES;
+  QNN_UNROLL for (int k = 0; rows > 1 && k < bytes; k += 4)
+    prefetch(&at->ahead, vectors);
+}
+
+QNN_INLINE void multiply_chunk(vec acc[][GEMM_VECTORS], small_cursor *at, const uint8_t *end,
+                               uint64_t cuts, ptrdiff_t pitch, const int rows, const int vectors,
+                               const bool is_signed) {
+  if (!(cuts & CUT_IN_TWO) && end - at->input == CHUNK_BYTES) {
+    multiply_long(acc, at->input, pitch, at->weights, CHUNK_BYTES, rows, vectors, is_signed);
+    pass_bytes(at, CHUNK_BYTES, rows, vectors);
+    return;
+  }
+  while (!(cuts & CUT_IN_FOUR) && end - at->input >= CHUNK_BYTES / 2) {
+    multiply_long(acc, at->input, pitch, at->weights, CHUNK_BYTES / 2, rows, vectors, is_signed);
+    pass_bytes(at, CHUNK_BYTES / 2, rows, vectors);
+  }
+  _Pragma("GCC unroll 1") for (; at->input != end; pass_bytes(at, QNN_SPAN_BYTES, rows, vectors))
+    multiply_small(acc, at->input, pitch, at->weights, rows, vectors, is_signed);
+}
+
 QNN_INLINE void small_tile(const qnn_gemm_args *args, const split_block *block, ptrdiff_t first,
                            prefetcher *ahead, range_vectors range, const int rows,
                            const int vectors, const bool is_signed, const bool is_wide) {
   const ptrdiff_t own = args->split.first_row + first, pitch = block->pitch;
   vec acc[SMALL_ROWS][GEMM_VECTORS];
+  uint64_t cuts = 0;
   QNN_UNROLL for (int r = 0; r < rows; r++) {
     const split_row *row = block->rows + own + r;
+    cuts |= row->cuts;
     QNN_UNROLL for (int v = 0; v < vectors; v++) {
       acc[r][v] = load(block->products + ((size_t)row->slot * vectors + v) * VECTOR_BYTES);
       if (is_signed) acc[r][v] = V(add_epi32)(acc[r][v], V(set1_epi32)(row->term));
     }
   }
 
-  const uint8_t *input = block->copy + own * pitch, *const last = input + pitch;
-  const uint8_t *weights = args->weights;
+  small_cursor at = {block->copy + own * pitch, args->weights, *ahead};
+  const uint8_t *const last = at.input + pitch;
   uint32_t zero_runs = args->zero_runs;
   do {
+    const uint8_t *const end = at.input + args->run_bytes;
     if (__builtin_expect(zero_runs & 1, 0)) {
-      input += args->run_bytes, weights += args->run_bytes * vectors * LANES;
+      at.input = end, at.weights += args->run_bytes * vectors * LANES;
+      cuts = after_chunks(cuts, (size_t)(args->run_bytes + CHUNK_BYTES - 1) / CHUNK_BYTES);
       continue;
     }
-    const uint8_t *const end = zero_runs ? input + args->run_bytes : last;
     do {
       if (is_wide) {
-        multiply_wide(acc, input, pitch, block->odd - block->copy, weights, rows, vectors,
+        multiply_wide(acc, at.input, pitch, block->odd - block->copy, at.weights, rows, vectors,
                       is_signed);
-      } else {
-        multiply_small(acc, input, pitch, weights, rows, vectors, is_signed);
+        pass_bytes(&at, QNN_SPAN_BYTES, rows, vectors);
+        continue;
       }
-      weights += 2 * vectors * VECTOR_BYTES;
-      if (rows > 1) prefetch(ahead, vectors), prefetch(ahead, vectors);
-    } while ((input += QNN_SPAN_BYTES) != end);
-  } while (zero_runs >>= 1, input != last);
+      const ptrdiff_t left = end - at.input;
+      const ptrdiff_t bytes = cuts == ALL_CUTS ? left : at_most(left, CHUNK_BYTES);
+      multiply_chunk(acc, &at, at.input + bytes, cuts, pitch, rows, vectors, is_signed);
+      cuts = after_chunks(cuts, 1);
+    } while (at.input != end);
+  } while (zero_runs >>= 1, at.input != last);
+  *ahead = at.ahead;
   gemm_store(args, first, acc, range, rows, vectors);
 }
 

@@ -3,14 +3,26 @@
 // Rows are copied less their centre, with their runs end to end. In a span that is too large, one
 // group or both keep only their low bits and go on a list of excesses. If that list grows faster
 // than the tile can afford, the remaining rows are copied as words instead.
+// Where neighbouring spans are small together, the tile takes them as one.
 
 #define LOW_BITS 3  // leaves at most 31 of a byte, and four of those are small
 // Where the tile costs as much with its excesses as on words.
 #define EXCESSES_PER_TEN_SPANS 8
+#define CHUNKS_PER_DENSE_EXCESS 5
 #define MOST_ROWS_ON_CREDIT 8
+
+// Runs are taken in chunks of four spans. Two bits of a row's `cuts` say where the sums of a chunk
+// must be widened, and a tile combines its rows' with an OR. Chunks that lie 32 apart share them.
+enum { CHUNK_BYTES = 32, CUT_IN_TWO = 1, CUT_IN_FOUR = 2 };
+#define ALL_CUTS UINT64_MAX
+
+QNN_INLINE uint64_t after_chunks(uint64_t cuts, size_t chunks) {
+  return cuts >> (2 * chunks & 63) | cuts << (-2 * chunks & 63);
+}
 
 // A row with excesses has a slot, numbered from 1, for its high bits and for their products.
 typedef struct {
+  uint64_t cuts;
   int32_t term;  // takes the offset of the weights out of the row's sums
   uint32_t slot, first_excess;
 } split_row;
@@ -56,6 +68,7 @@ QNN_INLINE split_block lay_out_block(const qnn_gemm_args *args) {
 typedef struct {
   split_excess *end;
   uint32_t next;
+  uint64_t cuts;  // of the row so far, with the present chunk lowest
 } excess_list;
 
 // Append by a table: a loop over the bits would often be mispredicted.
@@ -71,27 +84,37 @@ QNN_INLINE void append_excesses(excess_list *list, unsigned groups) {
   }
 }
 
-// The two groups of a span share the tile's lanes of 16 bits.
-QNN_INLINE __m256i span_sums(__m256i pairs) {
-  return Y(add_epi16)(pairs, Y(shuffle_epi32)(pairs, _MM_SHUFFLE(2, 3, 0, 1)));
+// What the tile's lanes of 16 bits take in, for a group and for spans of two, four and eight.
+QNN_INLINE void sum_spans(__m256i sums[4], __m256i bytes, const bool is_signed) {
+  if (is_signed) bytes |= Y(cmpgt_epi8)(Y(setzero_si256)(), bytes);  // beyond int8, so over any limit
+  sums[0] = Y(maddubs_epi16)(bytes, Y(set1_epi8)(1));
+  sums[1] = Y(add_epi16)(sums[0], Y(shuffle_epi32)(sums[0], _MM_SHUFFLE(2, 3, 0, 1)));
+  sums[2] = Y(add_epi16)(sums[1], Y(shuffle_epi32)(sums[1], _MM_SHUFFLE(1, 0, 3, 2)));
+  sums[3] = Y(add_epi16)(sums[2], Y(permute2x128_si256)(sums[2], sums[2], 1));
 }
 
 // Return the small part of `x - centre`, and list the rest.
 QNN_INLINE __m256i take_excesses(excess_list *list, uint8_t *high, __m256i x, __m256i centre,
-                                 const bool is_signed) {
-  const int limit = is_signed ? 127 : 256, low_limit = (1 << LOW_BITS) - 1;
-  const __m256i ones = Y(set1_epi8)(1), low = Y(set1_epi8)(low_limit);
-  __m256i pairs = Y(maddubs_epi16)(is_signed ? Y(subs_epu8)(x, centre) : x, ones);
-  __m256i sums = span_sums(pairs);
+                                 __m256i limit, const bool is_signed) {
+  const int16_t low_limit = (1 << LOW_BITS) - 1;
+  const __m256i low = Y(set1_epi8)(low_limit);
+  __m256i sums[4], negative[4];
+  sum_spans(sums, is_signed ? Y(subs_epu8)(x, centre) : x, is_signed);
   if (is_signed) {
-    const __m256i negative = Y(maddubs_epi16)(Y(subs_epu8)(centre, x), ones);
-    pairs = Y(max_epi16)(pairs, negative), sums = Y(max_epi16)(sums, span_sums(negative));
+    sum_spans(negative, Y(subs_epu8)(centre, x), true);
+    QNN_UNROLL for (int i = 0; i < 4; i++)
+      sums[i] = Y(max_epi16)(sums[i], negative[i]);
   }
-  const __m256i large = Y(cmpgt_epi16)(sums, Y(set1_epi16)(limit));
-  if (!Y(movemask_epi8)(large)) return Y(sub_epi8)(x, centre);
+  const __m256i large = Y(cmpgt_epi16)(sums[1], limit);
+  if (list->cuts != ALL_CUTS && !Y(movemask_epi8)(large)) {
+    list->cuts |= CUT_IN_TWO * (Y(movemask_epi8)(Y(cmpgt_epi16)(sums[3], limit)) != 0);
+    list->cuts |= CUT_IN_FOUR * (Y(movemask_epi8)(Y(cmpgt_epi16)(sums[2], limit)) != 0);
+    return Y(sub_epi8)(x, centre);
+  }
+  list->cuts |= CUT_IN_TWO | CUT_IN_FOUR;
 
   // A group may stay whole if it fits beside the other one's low bits. The second has first choice.
-  const __m256i tall = Y(cmpgt_epi16)(pairs, Y(set1_epi16)(limit - 2 * low_limit));
+  const __m256i tall = Y(cmpgt_epi16)(Y(add_epi16)(sums[0], Y(set1_epi16)(2 * low_limit)), limit);
   const __m256i fits = Y(cmpeq_epi32)(tall, Y(setzero_si256)());
   const __m256i whole = (large == 0) | (fits & ~Y(srli_epi64)(fits, 32));
   append_excesses(list, 255 ^ Y(movemask_ps)((__m256)whole));
@@ -109,6 +132,7 @@ QNN_INLINE void copy_row(const qnn_gemm_args *args, const split_block *block, pt
   const uint8_t own_centre =
       split->centres ? split->centres[row * split->centre_step] : split->centre;
   const __m256i centre = is_signed ? Y(set1_epi8)(own_centre) : zero;
+  const __m256i limit = Y(set1_epi16)(split->limit);
   const __m256i word_centre = Y(srli_epi16)(centre, 8);
   const ptrdiff_t last = (args->run_bytes - 1) & -32;
   uint8_t *const copy = block->copy + row * block->pitch, *odd = block->odd + row * block->pitch;
@@ -122,7 +146,8 @@ QNN_INLINE void copy_row(const qnn_gemm_args *args, const split_block *block, pt
       if (is_signed) total += Y(sad_epu8)(x, zero);
       if (list) {
         list->next = first_excess + (size_t)(at + k) / 4;
-        x = take_excesses(list, high + at + k, x, centre, is_signed);
+        x = take_excesses(list, high + at + k, x, centre, limit, is_signed);
+        list->cuts = after_chunks(list->cuts, 1);
       } else {
         Y(storeu_si256)((__m256i *)(odd + at + k), Y(sub_epi16)(Y(srli_epi16)(x, 8), word_centre));
         x = Y(sub_epi16)(x & Y(set1_epi16)(255), word_centre);
@@ -130,6 +155,7 @@ QNN_INLINE void copy_row(const qnn_gemm_args *args, const split_block *block, pt
       Y(storeu_si256)((__m256i *)(copy + at + k), x);
     }
   }
+  if (list) block->rows[row].cuts = after_chunks(list->cuts, -args->run_count * (last / 32 + 1));
   if (!is_signed) return;
   const __m128i halves = Y(castsi256_si128)(total) + Y(extracti128_si256)(total, 1);
   const int64_t sum = halves[0] + halves[1] - args->run_count * (last + 32) * own_centre;
@@ -160,7 +186,9 @@ QNN_INLINE void split_rows(const qnn_gemm_args *shared, const bool is_signed) {
   ptrdiff_t row = 0, count = 0, budget = allowance * at_most(args.rows / 8, MOST_ROWS_ON_CREDIT);
   memset(block.high, 0, 4);
   for (uint32_t slot = 1; row < args.rows; row++) {
-    excess_list list = {block.excesses + count, slot << 16};
+    // Among many excesses, a branch for each chunk would cost more than it can save.
+    const bool is_dense = count * CHUNKS_PER_DENSE_EXCESS * CHUNK_BYTES > row * block.pitch;
+    excess_list list = {block.excesses + count, slot << 16, is_dense ? ALL_CUTS : 0};
     copy_row(&args, &block, row, &list, block.high + slot * block.pitch, last_bytes, is_signed);
     *list.end = (split_excess){0};
     const ptrdiff_t end = (list.end - block.excesses + 1) & -2;

@@ -7,7 +7,7 @@ import qnn
 from qnn.compile import planner
 from qnn.graph.interpreter import run_graph
 from qnn.graph.ir import Graph, TensorInfo
-from tests.support.onnx_models import floats
+from tests.support.arrays import floats
 from tests.support.small_models import quantized, write_float_onnx
 
 FLOAT32, INT64 = np.dtype(np.float32), np.dtype(np.int64)

@@ -7,8 +7,8 @@ import qnn
 from qnn.graph.interpreter import run_graph
 from qnn.graph.ir import Graph, TensorInfo
 from qnn.runtime import settings
+from tests.support.arrays import floats
 from tests.support.float_graphs import weights
-from tests.support.onnx_models import floats
 
 
 def graph_of(build, *arrays):

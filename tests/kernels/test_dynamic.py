@@ -7,8 +7,8 @@ import qnn
 from qnn import ops
 from qnn.graph.interpreter import run_graph
 from qnn.graph.ir import Graph, TensorInfo
+from tests.support.arrays import bytes_, floats
 from tests.support.layers import random_weight
-from tests.support.onnx_models import bytes_, floats
 from tests.support.single_nodes import Fed, assert_same_bytes, in_numpy, natively
 
 pytestmark = pytest.mark.usefixtures("threaded")

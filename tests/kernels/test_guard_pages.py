@@ -26,7 +26,7 @@ from tests.support.float_graphs import float_model
 from tests.support.layers import random_bytes, random_tensor, random_weight, with_real_result
 from tests.support.processes import in_fork
 from tests.support.random_graphs import RandomNetwork
-from tests.support.single_nodes import Fed, natively
+from tests.support.single_nodes import Fed, natively, resizer
 
 OUTPUT = {"output_scale": 0.05, "output_zero_point": 100}
 ROOM = 4 << 20
@@ -205,6 +205,9 @@ CASES = {
     "float softmax": lambda n: one_node("Softmax", random_bytes(rng, (2, n))),
     "arg max": lambda n: one_node("ArgMax", random_bytes(rng, (2, n)), axis=1),
     "pixels": lambda n: pixel_model(qnn.isa())(random_bytes(rng, (1, 1, n, 3))),
+    "frames": lambda n: resizer((3, 1 + n % 7), "stretch", (1, 3, 4)[n % 3])(
+        random_bytes(rng, (1, 2 + n % 5, n, (1, 3, 4)[n % 3]))
+    ),
     "linear": lambda n: linear(n, n)(q(1 + n % 13, n)),
     "float linear": lambda n: with_real_result(linear(n, n, np.full(n, 1e9)))(q(2, n)),
     "dynamic linear": lambda n: ops.DynamicLinear(random_weight(rng, n, n))(floats(2, n)),

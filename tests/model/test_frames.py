@@ -1,56 +1,24 @@
-"""Frames of any size: against the reference, against Pillow, and back to their coordinates."""
+"""Frames of any size: against Pillow, in files, and back to their coordinates."""
 
 import pickle
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 import qnn
-from qnn.graph.ir import Graph, TensorInfo
 from qnn.kernels.resize.frames import FITS
-from qnn.operations.frames import fit_frame
 from tests.support import small_models
-from tests.support.onnx_models import bytes_, run_onnxruntime
+from tests.support.arrays import bytes_
+from tests.support.onnx_models import run_onnxruntime
+from tests.support.single_nodes import resizer
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-VIEWS = [
-    lambda x: x,
-    lambda x: x[:, ::-1, 1:, ::-1],
-    lambda x: x[:, :, ::-2],
-    lambda x: np.concatenate([x, x[..., :1]], 3)[..., :-1],
-    np.asfortranarray,
-]
-
-
-def resizer(size, fit, channels=3, **options):
-    """A model that returns the pixels that it is given."""
-    info = TensorInfo("x", ("n", *size, channels), np.dtype(np.uint8))
-    return qnn.Model(Graph([info], [info])).with_pixel_input(fit=fit, layout="nhwc", **options)
 
 
 @pytest.fixture(scope="module")
 def classifier(tmp_path_factory):
     return small_models.quantized(tmp_path_factory.mktemp("frames"))
-
-
-@given(
-    size=st.tuples(st.integers(1, 20), st.integers(1, 20)),
-    frames=st.lists(st.tuples(st.integers(1, 50), st.integers(2, 90)), min_size=2, max_size=2),
-    fit=st.sampled_from(FITS),
-    channels=st.sampled_from([1, 3, 4]),
-    view=st.sampled_from(VIEWS),
-)
-@pytest.mark.usefixtures("threaded")
-def test_every_cpu_gives_the_reference(isa, size, frames, fit, channels, view):
-    model = resizer(size, fit, channels, fill=7)
-    model.threads = 3
-    assert model.exact
-    for frame in frames:
-        x = view(bytes_(2, *frame, channels))
-        np.testing.assert_array_equal(model(x), fit_frame(x, size=size, fit=fit, fill=7))
 
 
 @pytest.mark.parametrize("frame", [(108, 192), (200, 100), (9, 12)])

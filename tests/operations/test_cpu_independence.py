@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from qnn.operations import blas
+from tests.support.arrays import floats
 from tests.support.float_graphs import float_model
-from tests.support.onnx_models import floats
 
 
 @pytest.mark.parametrize("when", ["load", "bind"])

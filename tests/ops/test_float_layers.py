@@ -7,7 +7,7 @@ import pytest
 
 import qnn
 from qnn import ops
-from tests.support.onnx_models import floats
+from tests.support.arrays import floats
 
 LAYERS = {
     "Linear": ((6, 4), {"activation": "relu"}, (2, 3, 4)),

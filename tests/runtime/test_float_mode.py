@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import qnn
-from tests.support.onnx_models import floats
+from tests.support.arrays import floats
 from tests.support.small_models import write_float_onnx
 
 TOWARDS_ZERO = {"x86_64": 0xC00, "aarch64": 0xC00000}.get(platform.machine())

@@ -4,7 +4,7 @@ import numpy as np
 
 import qnn
 from qnn.graph.ir import Graph, TensorInfo
-from tests.support.onnx_models import floats
+from tests.support.arrays import floats
 
 FLOAT32 = np.dtype(np.float32)
 

@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 from qnn.formats.onnx_import import graph_from_onnx
 from qnn.graph.interpreter import run_graph
 from qnn.graph.simplify import simplify
+from tests.support.arrays import bytes_, floats  # noqa: F401
 
 LEVELS = ort.GraphOptimizationLevel
 
@@ -61,11 +62,3 @@ def assert_like_onnxruntime(model, feeds, tolerance=1e-5):
             np.testing.assert_allclose(
                 actual[name].astype(np.float64), value.astype(np.float64), 1e-5, tolerance
             )
-
-
-def floats(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
-
-
-def bytes_(*shape, dtype=np.uint8, seed=0):
-    return np.random.default_rng([seed, *shape]).integers(0, 256, shape).astype(dtype)

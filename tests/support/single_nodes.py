@@ -70,3 +70,9 @@ def assert_same_bytes(found, expected):
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     bits = f"u{found.itemsize}"
     np.testing.assert_array_equal(found.view(bits), expected.view(bits))
+
+
+def resizer(size, fit, channels=3, **options):
+    """A model that returns the pixels that it is given."""
+    info = TensorInfo("x", ("n", *size, channels), np.dtype(np.uint8))
+    return qnn.Model(Graph([info], [info])).with_pixel_input(fit=fit, layout="nhwc", **options)

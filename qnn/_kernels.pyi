@@ -22,6 +22,7 @@ TO_FLOATS: int
 TO_BYTES: int
 TO_RECTIFIED: int
 FLOAT_PANEL: int
+LONGEST_FLOAT_PASS: int
 
 @type_check_only
 class GemmTile(Protocol):
@@ -318,10 +319,13 @@ class FloatConvolutionStep(ConvolutionStep):
         self,
         bias: Array,
         bounds: tuple[float, float],
+        slopes: Array | None,
         run_offsets: Sequence[int],
         run_length: int,
-        block_rows: int,
+        rows: int,
     ) -> None: ...
+    def stream_ahead(self, unless_zero: int) -> None: ...
+    def add_rows(self, stride: int, columns: int) -> None: ...
 
 class FloatWinogradStep(WinogradStep):
     def set_layer(self, weights: Array, bias: Array, bounds: tuple[float, float]) -> None: ...
@@ -382,6 +386,11 @@ class ResizeStep(LoopStep):
     ) -> None: ...
 
 class NearestStep(ResizeStep): ...
+
+class ResampleStep(LoopStep):
+    def __init__(
+        self, isa: InstructionSet, spans: Array, weights: Array, taps: int, length: int
+    ) -> None: ...
 
 class FrameStep(LoopStep):
     def __init__(

@@ -242,15 +242,20 @@ def _prepare_floating(
     geometry, transposed = geometry_of(node, values.shape), node.op == "ConvTranspose"
     values = channels_last(swap_channels(values, geometry.groups) if transposed else values)
     pack = functools.partial(pack_transposed if transposed else FloatFilter, geometry=geometry)
-    layer, ending, nodes = fold_layer(site, weight, values, bias, (1, values.ndim), pack)
+    layer, ending, tail, axes, nodes = fold_layer(
+        site, weight, values, bias, (1, values.ndim), pack
+    )
     inputs = values.shape[-1]
 
-    def emit(schedule: Schedule, x: View) -> View:
+    def emit(schedule: Schedule, x: View, addend: View | None) -> View:
         window = checked_window(node, x, geometry, inputs)
-        y = layer.emit_new(schedule, channels_last(x), window.pads, window.output, ending)
-        return channels_first(y)  # type: ignore[no-any-return]
+        arguments = (schedule, channels_last(x), window.pads, window.output)
+        product = functools.partial(layer.emit_new, *arguments)
+        shape, addend = (x.shape[0], *window.output, layer.outputs), tail.addend_view(addend)
+        y = tail.emit(schedule, product, ending, shape, addend and channels_last(addend))
+        return channels_first(y).transpose(axes)
 
-    return Native(in_float32(emit, dtype), (x,), nodes=nodes)
+    return Native(in_float32(emit, dtype), (x, tail.addend), nodes=nodes)
 
 
 _SHARED: dict[str, Any] = {

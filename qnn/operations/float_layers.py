@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qnn.arrays import Array, DType
+from qnn.arrays import Array, DType, Shape
 from qnn.graph.ir import Node
 from qnn.kernels.convolution.floating import FloatFilter
 from qnn.kernels.convolution.geometry import Geometry
@@ -16,7 +16,8 @@ from qnn.kernels.rows.arithmetic import emit_binary
 from qnn.kernels.rows.maps import emit_cast
 from qnn.operations.affine import AFFINE, as_affine
 from qnn.operations.elementwise import clamp_bounds
-from qnn.operations.site import Input, Native, Site, Unsupported
+from qnn.operations.site import Input, Native, Site, Surroundings, Unsupported
+from qnn.operations.tails import Tail, find_tail
 from qnn.runtime.memory import frozen
 from qnn.runtime.schedule import Schedule
 from qnn.runtime.view import FLOAT32, View
@@ -63,15 +64,18 @@ class Folded(NamedTuple):
 
     layer: Any
     ending: Ending
+    tail: Tail
+    axes: Shape
+    """Those of a Transpose among the nodes, as every layer of a TFLite file has one."""
     nodes: tuple[Node, ...]
 
 
 def _fold_readers(
-    site: Site, weight: Array, bias: Array, axis: int, rank: int
+    graph: Surroundings, nodes: list[Node], weight: Array, bias: Array, axis: int, rank: int
 ) -> tuple[Array, Array, list[Node]]:
     """Return a factor for each output, the new bias, and the nodes that those account for."""
-    graph, nodes, factor = site.graph, [site.node], np.ones(len(bias))
-    largest = max(weight.max(), -weight.min()) if graph.only_reader(site.node, *AFFINE) else 0
+    nodes, factor = list(nodes), np.ones(len(bias))
+    largest = max(weight.max(), -weight.min()) if graph.only_reader(nodes[-1], *AFFINE) else 0
     while (reader := graph.only_reader(nodes[-1], *AFFINE)) and len(reader.outputs) == 1:
         with np.errstate(all="ignore"):
             found = as_affine(
@@ -81,7 +85,7 @@ def _fold_readers(
                 break
             wanted = factor * found[0], bias * found[0] + found[1]
             fits = np.isfinite(np.array([wanted[0] * largest, wanted[1]], FLOAT32)).all()
-        if not fits or graph.inputs[reader.output].dtype != graph.inputs[site.node.output].dtype:
+        if not fits or graph.inputs[reader.output].dtype != graph.inputs[nodes[0].output].dtype:
             break
         factor, bias = wanted
         nodes.append(reader)
@@ -103,18 +107,28 @@ def fold_layer(
     addend = np.zeros(len(values)) if bias is None else float_constant(site, bias, "bias")
     if addend.shape != values.shape[:1]:
         raise ValueError(f"bias must have shape {values.shape[:1]}, got {addend.shape}")
-    factor, addend, nodes = _fold_readers(site, values, addend, *channels)
-    bounds = site.bounds if len(nodes) == 1 and not site.with_clamp else UNBOUNDED
-    clamp = site.graph.only_reader(nodes[-1], "Relu", "Clip")
-    if clamp and (found := clamp_bounds(clamp, site.graph)):
-        bounds, nodes = found, [*nodes, clamp]
+    (axis, rank), nodes = channels, [site.node]
+    axes = tuple(range(rank))
+    turn = site.graph.only_reader(site.node, "Transpose")
+    if turn and sorted(turn.attrs.get("perm", ())) == list(axes):
+        axes, nodes = tuple(turn.attrs["perm"]), [*nodes, turn]
+    axis = axes.index(axis)
+    factor, addend, nodes = _fold_readers(site.graph, nodes, values, addend, axis, rank)
     if (factor == 1).all():
         layer = site.packed(weight, lambda: pack(values))
     else:
         scaled = np.empty_like(values)
         np.multiply(values.T, factor, out=scaled.T)
         layer = pack(scaled)
-    return Folded(layer, Ending.of(addend, bounds), tuple(nodes) if nodes[1:] else ())
+    tail = Tail()
+    if isinstance(layer, FloatFilter) and layer.takes_tails and weight.dtype == FLOAT32:
+        tail = find_tail(site, nodes[-1], axes, axis, len(values))
+    nodes += tail.nodes
+    bounds = site.bounds if len(nodes) == 1 and not site.with_clamp else UNBOUNDED
+    clamp = site.graph.only_reader(nodes[-1], "Relu", "Clip")
+    if clamp and (found := clamp_bounds(clamp, site.graph)):
+        bounds, nodes = found, [*nodes, clamp]
+    return Folded(layer, Ending.of(addend, bounds), tail, axes, tuple(nodes) if nodes[1:] else ())
 
 
 def emit_matmul(schedule: Schedule, a: View, b: View) -> View:
@@ -143,14 +157,18 @@ def prepare_linear(site: Site, x: Input, weight: Input, bias: Input | None = Non
         if values.ndim != 2 or (bias and bias.dims != values.shape[:1]):
             raise Unsupported("it broadcasts")
         pack = functools.partial(FloatFilter, geometry=NO_WINDOW)
-        layer, ending, nodes = fold_layer(site, weight, values, bias, (rank - 1, rank), pack)
+        folded = fold_layer(site, weight, values, bias, (rank - 1, rank), pack)
     except Unsupported:
         return prepare_gemm(site, x, weight, bias, transB=1)
+    layer, ending, tail, axes, nodes = folded
 
-    def emit(schedule: Schedule, x: View) -> View:
-        return layer.emit_linear(schedule, x, ending)  # type: ignore[no-any-return]
+    def emit(schedule: Schedule, x: View, addend: View | None) -> View:
+        product = functools.partial(layer.emit_linear, schedule, x)
+        shape = (*x.shape[:-1], layer.outputs)
+        y = tail.emit(schedule, product, ending, shape, tail.addend_view(addend))
+        return y.transpose(axes) if rank > 1 else y
 
-    return Native(in_float32(emit, dtype), (x,), nodes=nodes)
+    return Native(in_float32(emit, dtype), (x, tail.addend), nodes=nodes)
 
 
 def prepare_gemm(

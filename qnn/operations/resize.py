@@ -11,7 +11,7 @@ import numpy as np
 from qnn.arrays import Array, Shape
 from qnn.kernels.output import Quantization
 from qnn.kernels.resize.frames import cubic_weights
-from qnn.kernels.resize.resize import emit_resize
+from qnn.kernels.resize.resize import emit_resample, emit_resize
 from qnn.operations.float_layers import float_type, in_float32
 from qnn.operations.record import Operation, Role, or_same_rank, sizes_in, value_of
 from qnn.operations.site import Input, Native, Site, Unsupported
@@ -30,6 +30,26 @@ _RADII = {"linear": 1, "cubic": 2}
 def _tap_weights(distance: Array, mode: str, a: float) -> Any:
     """Return the triangle filter, or Keys' cubic filter with parameter `a`."""
     return np.maximum(1 - np.abs(distance), 0) if mode == "linear" else cubic_weights(distance, a)
+
+
+def _filters(
+    coordinates: Array,
+    size: int,
+    scale: float,
+    mode: str,
+    antialias: int = 0,
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    **other_attrs: Any,
+) -> tuple[Array, Array]:
+    """Return which inputs the outputs along an axis read, and their weights, as (tap, output)."""
+    narrowing = min(scale, 1) if antialias else 1
+    radius = math.ceil(_RADII[mode] / narrowing)
+    taps = np.floor(coordinates).astype(np.int64) + np.arange(1 - radius, radius + 1)[:, None]
+    weights = _tap_weights((taps - coordinates) * narrowing, mode, cubic_coeff_a)
+    if exclude_outside:
+        weights *= (taps >= 0) & (taps < size)
+    return taps.clip(0, size - 1), weights / functools.reduce(np.add, weights)
 
 
 def _take(x: Array, indices: Array, axis: int) -> Array:
@@ -76,16 +96,12 @@ def resize(
         if mode == "nearest":
             result = _take(result, geometry.nearest_indices(coordinates, size, nearest_mode), axis)
             continue
-        narrowing = min(scale, 1) if antialias else 1
-        radius = math.ceil(_RADII[mode] / narrowing)
-        taps = np.floor(coordinates).astype(np.int64) + np.arange(1 - radius, radius + 1)[:, None]
-        weights = _tap_weights((taps - coordinates) * narrowing, mode, cubic_coeff_a)
-        if exclude_outside:
-            weights *= (taps >= 0) & (taps < size)
-        weights = (weights / weights.sum(0)).astype(result.dtype)
+        taps, weights = _filters(
+            coordinates, size, scale, mode, antialias, cubic_coeff_a, exclude_outside
+        )
         terms = (
             _take(result, tap, axis) * weight.reshape(along)
-            for tap, weight in zip(taps.clip(0, size - 1), weights, strict=True)
+            for tap, weight in zip(taps, weights.astype(result.dtype), strict=True)
         )
         result = functools.reduce(np.add, terms)
     if crops:
@@ -249,6 +265,26 @@ def _prepare(
     return Native(emit, (x,), (scales, sizes), held)
 
 
+def _axis_filters(size: int, count: int, factor: float, attrs: dict[str, Any]) -> Any:
+    transformation = attrs.get("coordinate_transformation_mode", "half_pixel")
+    found = geometry.resize_coordinates(size, count, factor, transformation)
+    return _filters(found, size, factor, **attrs)
+
+
+def _emit_filtered(
+    schedule: Schedule, x: View, scales: Array | None, sizes: Array | None, attrs: dict[str, Any]
+) -> View:
+    shape, factors = _target(x, scales, sizes, attrs)
+    if 0 in shape:
+        return schedule.new(shape, x.dtype)
+    if not x.size:
+        raise ValueError("it has no pixels to resize")
+    for axis in (axis for axis, factor in enumerate(factors) if factor != 1):
+        filters = derive(_axis_filters, x.shape[axis], shape[axis], factors[axis], attrs)
+        x = emit_resample(schedule, x, axis, shape[axis], filters)
+    return x
+
+
 def _prepare_floating(
     site: Site,
     x: Input,
@@ -257,9 +293,15 @@ def _prepare_floating(
     sizes: Input | None = None,
     **attrs: Any,
 ) -> Native:
-    _supports(x, roi, scales, sizes, **attrs)
+    mode = attrs.get("mode", "nearest")
+    if attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        raise Unsupported("it crops")
+    if mode not in ("nearest", *_RADII):
+        raise Unsupported(f"its mode is {mode}")
 
     def emit(schedule: Schedule, x: View, scales: Array | None, sizes: Array | None) -> View:
+        if mode == "cubic" or (mode == "linear" and attrs.get("antialias")):
+            return _emit_filtered(schedule, x, scales, sizes, attrs)
         resample = functools.partial(emit_resize, schedule)
         return emit_passes(schedule, x, scales, sizes, attrs, resample)
 

@@ -13,6 +13,7 @@ from qnn.ops.node import HeldNode
 
 class SlidingPool(Operator):
     rank: ClassVar[int]
+    keeps_floats = True
 
     def __init__(
         self, kernel_size: Sizes, stride: Sizes | None, padding: Padding, ceil_mode: bool
@@ -82,6 +83,7 @@ class AdaptiveAvgPool(Operator):
     """Average into a fixed size; None keeps an axis as it is."""
 
     rank: ClassVar[int]
+    keeps_floats = True
 
     def __init__(
         self,

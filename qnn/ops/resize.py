@@ -29,6 +29,8 @@ class Resize(Operator):
     Without an output scale and zero point, the result keeps the input's.
     """
 
+    keeps_floats = True
+
     def __init__(
         self,
         size: Sizes | None = None,

@@ -1,5 +1,7 @@
 """Float layers in models: they run natively, and give what their references do."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -11,17 +13,19 @@ from tests.support.arrays import floats
 from tests.support.float_graphs import weights
 
 
-def graph_of(build, *arrays):
+def graph_of(build, *arrays, fixed=False):
     names = [f"x{index}" for index in range(len(arrays))]
     inputs = zip(names, arrays, strict=True)
-    graph = Graph([TensorInfo(name, (None,) * x.ndim, x.dtype) for name, x in inputs])
+    graph = Graph(
+        [TensorInfo(name, x.shape if fixed else (None,) * x.ndim, x.dtype) for name, x in inputs]
+    )
     graph.outputs = [TensorInfo(build(graph.add, *names), None, arrays[0].dtype)]
     return graph
 
 
-def check(build, *arrays, tolerance=1e-5):
+def check(build, *arrays, tolerance=1e-5, fixed=False):
     """Return the kernels that the model runs."""
-    graph = graph_of(build, *arrays)
+    graph = graph_of(build, *arrays, fixed=fixed)
     model = qnn.Model(graph, strict=True)
     y = model(*arrays)
     values = run_graph(graph, {info.name: x for info, x in zip(graph.inputs, arrays, strict=True)})
@@ -86,6 +90,52 @@ def test_arithmetic_by_channel_and_a_clamp_become_part_of_the_layer():
 )
 def test_other_arithmetic_stays_apart(follow):
     check(lambda add, x: follow(add, normalized(add, x)), floats(1, 4, 7, 7), tolerance=1e-3)
+
+
+def residual(add, x, shortcut, outputs, activation):
+    if missing := outputs - 24:
+        shortcut = add("Pad", shortcut, np.array([0, 0, 0, 0, 0, missing, 0, 0]))
+    y = add("Conv", x, weights(outputs, 5, 3, 3), floats(outputs), pads=(1,) * 4, name="layer")
+    z = add("Add", shortcut, y, name="sum")
+    slopes = [floats(outputs, 1, 1)] * (activation == "PRelu")
+    return add(activation, z, *slopes)
+
+
+@pytest.mark.parametrize("activation", ["Relu", "PRelu", "LeakyRelu"])
+@pytest.mark.parametrize("outputs", [24, 28, 150])
+@pytest.mark.parametrize("shortcut", [(2, 24, 9, 7), (1, 24, 1, 7)])
+def test_a_sum_and_slopes_in_the_tile_change_no_byte(isa, threaded, activation, outputs, shortcut):
+    arrays = channels_last(2, 5, 9, 7), channels_last(*shortcut)
+    arrays[1][0, :4, 0, 0] = -np.nan, np.inf, -np.inf, 1e-40
+    graph = graph_of(lambda add, *inputs: residual(add, *inputs, outputs, activation), *arrays)
+    graph.inputs = [
+        replace(x, shape=(None, n, None, None)) for x, n in zip(graph.inputs, (5, 24), strict=True)
+    ]
+    model = qnn.Model(graph, threads=3)
+    (kernel,) = (row.kernel for row in model.profile(*arrays) if "gemm" in row.kernel)
+    assert "+" not in kernel or shortcut[0] == 1
+    kept = [node.output for node in graph.nodes if node.op in ("Conv", "Add")]
+    graph.outputs += [TensorInfo(name, None, np.dtype(np.float32)) for name in kept]
+    assert model(*arrays).tobytes() == qnn.Model(graph)(*arrays)[0].tobytes()
+
+
+def test_a_tail_is_found_between_the_transposes_of_a_channels_last_model():
+    def build(add, x):
+        planes = add("Transpose", x, perm=(0, 3, 1, 2))
+        y = add("Conv", planes, weights(6, 4, 1, 1))
+        wide = add("Pad", planes, np.array([0, 0, 0, 0, 0, 2, 0, 0]))
+        y, wide = (add("Transpose", each, perm=(0, 2, 3, 1)) for each in (y, wide))
+        return add("Relu", add("PRelu", add("Add", wide, add("Mul", y, floats(6))), floats(6)))
+
+    (kernel,) = (each for each in check(build, floats(2, 3, 5, 4), fixed=True) if each != "copy")
+    assert "+" not in kernel
+
+
+def test_a_sum_of_two_layers_is_the_tail_of_the_second():
+    def build(add, x):
+        return add("Add", *(add("Linear", x, weights(7, 4, seed=seed)) for seed in (0, 1)))
+
+    assert not any("add" in kernel for kernel in check(build, floats(2, 3, 4), fixed=True))
 
 
 def test_a_factor_that_would_overflow_the_weight_stays_apart():
@@ -159,6 +209,21 @@ def test_pool(isa, op, attrs, channels):
 def test_resize(isa, mode, scales, channels):
     x = channels_last(2, channels, *(3, 5, 6)[2 - len(scales) :])
     check(lambda add, x: add("Resize", x, "", np.float32(scales), mode=mode), x, tolerance=1e-6)
+
+
+FILTERS = [
+    {"mode": "cubic"},
+    {"mode": "cubic", "exclude_outside": 1, "cubic_coeff_a": -0.5},
+    {"mode": "cubic", "antialias": 1, "coordinate_transformation_mode": "align_corners"},
+    {"mode": "linear", "antialias": 1},
+]
+
+
+@pytest.mark.parametrize("attrs", FILTERS)
+@pytest.mark.parametrize("x", [floats(2, 3, 9, 14), channels_last(1, 70, 9, 14)])
+@pytest.mark.parametrize("scales", [(1, 1, 2, 1.5), (1, 1, 0.3, 0.6)])
+def test_resize_by_a_filter(isa, attrs, x, scales):
+    check(lambda add, x: add("Resize", x, "", np.float32(scales), **attrs), x, tolerance=2e-6)
 
 
 def test_linear_resize_spreads_an_infinity_only_where_it_has_weight(isa):

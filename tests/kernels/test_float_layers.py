@@ -79,6 +79,7 @@ def convolving(weight, bias, geometry, padding, shape, bounds=(-math.inf, math.i
 LAYERS = {
     "one row": ((1, 700), (200, 700), 1, 1, 1, 0),
     "long sum": ((29, 1100), (21, 1100), 1, 1, 1, 0),
+    "long taps": ((1, 9, 400), (5, 3, 400), 1, 2, 1, 0),
     "pointwise": ((2, 5, 7, 19), (121, 1, 1, 19), 1, 1, 1, 0),
     "first": ((2, 13, 11, 3), (40, 7, 7, 3), 2, 1, 1, 3),
     "skipped padding": ((2, 7, 7, 200), (9, 3, 3, 200), 2, 1, 1, 1),

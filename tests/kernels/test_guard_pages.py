@@ -124,6 +124,15 @@ def float_node(op, x, *constants, **attrs):
     return float_model(lambda add, x: add(op, x, *constants, **attrs), x=x.shape)(x)
 
 
+def float_tail(n):
+    def build(add, x):
+        widened = add("Pad", x, np.array([0, 0, 0, n % 3]))
+        y = add("Add", add("Linear", x, floats(n + n % 3, n)), widened)
+        return add("PRelu", y, floats(n + n % 3))
+
+    float_model(build, x=(3, n))(floats(3, n))
+
+
 def attend(n):
     keys, size = 1 + n % 19, 1 + n % 17
     run_emitted(
@@ -223,6 +232,10 @@ CASES = {
     "float bilinear": lambda n: float_node(
         "Resize", floats(1, n, 2, 3), "", np.float32([1, 1, 2, 2]), mode="linear"
     ),
+    "float cubic": lambda n: float_node(
+        "Resize", floats(1, 3, n), "", np.float32([1, 2, 1]), mode="cubic"
+    ),
+    "float tail": float_tail,
     "attention": attend,
     "lstm": lambda n: recur(4, n),
     "gru": lambda n: recur(3, n),

@@ -51,6 +51,28 @@ def test_a_float_layer_traces_and_pickles(name):
     assert layer(x[1:].astype(np.float64)).tobytes() == y[1:].tobytes()
 
 
+WINDOWS = {
+    "MaxPool1d": lambda: ops.MaxPool1d(3, 2, 1, ceil_mode=True),
+    "MaxPool2d": lambda: ops.MaxPool2d(2, dilation=2),
+    "AvgPool1d": lambda: ops.AvgPool1d(2),
+    "AvgPool2d": lambda: ops.AvgPool2d(3, padding=1, count_include_pad=False),
+    "AdaptiveAvgPool2d": lambda: ops.AdaptiveAvgPool2d((2, None)),
+    "GlobalAvgPool": ops.GlobalAvgPool,
+    "Resize": lambda: ops.Resize(scale_factor=1.5, mode="bilinear"),
+}
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+def test_pools_and_resize_keep_floats(name):
+    layer = WINDOWS[name]()
+    q = qnn.quantize(floats(*((2, 9, 3) if "1d" in name else (2, 5, 7, 3))), 0.03, 128)
+    x = q.dequantize()
+    y = layer(x)
+    np.testing.assert_allclose(y, layer(q).dequantize(), atol=0.016, strict=True)
+    for other in (pickle.loads(pickle.dumps(layer)), qnn.trace(layer, x)):
+        assert other(x).tobytes() == y.tobytes()
+
+
 def test_setup_binds_arrays_and_is_skipped_for_the_same_ones():
     layer, x = ops.Conv2d(floats(3, 1, 1, 2)), floats(1, 4, 4, 2)
     out = np.empty((1, 3, 4, 4), np.float32).transpose(0, 2, 3, 1)

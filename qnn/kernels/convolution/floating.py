@@ -22,6 +22,7 @@ class FloatFilter:
             self.algorithm = winograd.FloatWinograd(isa, weight)
         else:
             self.algorithm = FloatDirect(isa, weight, geometry)
+        self.takes_tails = isinstance(self.algorithm, FloatDirect) and self.algorithm.takes_tails
 
     def emit(
         self, schedule: Schedule, x: View, padding: Pairs, result: View, ending: Ending

@@ -40,7 +40,7 @@ class FloatDepthwise:
         fields = (x.shape[1:], *geometry[:3], [before for before, _ in padding], x.strides[1:])
         axes = [tuple(field[axis] for field in fields) for axis in order]
         axes = [(1, 1, 1, 1, 0, 0)] * (3 - len(axes)) + axes
-        step = native.FloatDepthwiseStep(self.isa, self.weights, *ending, channels, axes)
+        step = native.FloatDepthwiseStep(self.isa, self.weights, *ending[:2], channels, axes)
         shape = in_three_dimensions(tuple(pixels[axis] for axis in order))
         strides = in_three_dimensions(tuple(result.strides[1 + axis] for axis in order), 0)
         step.loop_over(

@@ -3,6 +3,14 @@
 #define TILE_PIXELS 8
 #define MOST_SHARED_TAPS 7
 
+// Left alone, GCC loads a vector again in each instruction that uses it.
+QNN_INLINE floats in_register(floats x) {
+#ifdef X86
+  __asm__("" : "+v"(x));
+#endif
+  return x;
+}
+
 // With constant `taps` and `stride`, and no dilation, each input is loaded once for all its taps.
 // Taps of 0 mean any geometry. A tile `at_edge` may have fewer pixels, and taps in the padding.
 QNN_INLINE void depthwise_tile(const qnn_float_depthwise_args *a, ptrdiff_t pixel, ptrdiff_t count,
@@ -31,7 +39,7 @@ QNN_INLINE void depthwise_tile(const qnn_float_depthwise_args *a, ptrdiff_t pixe
         QNN_UNROLL for (int column = 0; column < span; column++, input += axis.pitch) {
           __asm__("" : "+r"(input));  // one running pointer, not a spilled one for each column
           if (at_edge && !__builtin_expect(real >> column & 1, 1)) continue;
-          const floats x = load_floats((const void *)input);
+          const floats x = in_register(load_floats((const void *)input));
           QNN_UNROLL for (int t = 0; t < taps; t++) {
             const int p = (column - t) / stride;
             if (column >= t && (column - t) % stride == 0 && p < TILE_PIXELS)
@@ -60,10 +68,20 @@ QNN_INLINE void depthwise_tile(const qnn_float_depthwise_args *a, ptrdiff_t pixe
       QNN_UNROLL for (int p = 0; p < TILE_PIXELS; p++)
         acc[p] = canonical(acc[p]);
     }
-    QNN_UNROLL for (int p = 0; p < TILE_PIXELS; p++) {
-      if (at_edge && p >= count) break;
-      store_some(output + p * pitch, clamped(acc[p], low, high), lanes);
+#define EACH_PIXEL QNN_UNROLL for (int p = 0; p < TILE_PIXELS; p++)
+    if (a->bounds.low > -INFINITE) EACH_PIXEL acc[p] = greater(low, acc[p]);
+    if (a->bounds.high < INFINITE) EACH_PIXEL acc[p] = lesser(high, acc[p]);
+    if (__builtin_expect(lanes == FLOAT_LANES, 1)) {
+      EACH_PIXEL {
+        if (at_edge && p >= count) break;
+        store_floats(output, acc[p]);
+        output += pitch;
+        __asm__("" : "+r"(output));
+      }
+    } else {
+      EACH_PIXEL if (!at_edge || p < count) store_some(output + p * pitch, acc[p], lanes);
     }
+#undef EACH_PIXEL
   }
 }
 

@@ -12,6 +12,15 @@ typedef struct {
   float low, high;
 } qnn_bounds;
 
+// Memory that will be needed soon. Tiles prefetch it evenly over the `columns` of a block of rows,
+// since their short bursts of loads and stores leave the CPU's own prefetcher idle in between.
+#define QNN_MOST_STREAMS 6
+typedef struct {
+  uintptr_t next[QNN_MOST_STREAMS], end[QNN_MOST_STREAMS];
+  ptrdiff_t count, columns;
+  ptrdiff_t current, pace;  // the tiles' own; they start at 0
+} qnn_streams;
+
 // Rows of input times packed weights. An input row is `run_count` runs of `run_length`
 // floats. The weights are [strip][input][column], where a strip has the tile's `columns`, and the
 // last what remains, rounded up to whole vectors. Strips hold `depth` inputs, of which the call
@@ -32,7 +41,14 @@ typedef struct {
   const float *bias;  // without one, the sums start from what the output holds
   // Without bounds the sums are unfinished: they are not clamped, and a NaN may be any NaN.
   const qnn_bounds *bounds;
+  // Before the clamp, finished sums may take two more roundings. First the rows of `addend` are
+  // added, which are read in whole vectors and count as zeros from `addend_columns` on. Then
+  // negative sums are multiplied by their column's slope.
+  const uint8_t *addend;
+  ptrdiff_t addend_stride, addend_columns;
+  const float *slopes;
   bool prefetches;  // the weights that follow these
+  qnn_streams *streams;
 } qnn_float_gemm_args;
 
 typedef struct {

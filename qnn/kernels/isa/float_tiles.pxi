@@ -2,7 +2,12 @@
 
 cdef extern from "kernels/isa/float_tiles.h" nogil:
     enum:
-        QNN_FLOAT_PANEL
+        QNN_FLOAT_PANEL, QNN_MOST_STREAMS
+
+    ctypedef struct qnn_streams:
+        uintptr_t next[QNN_MOST_STREAMS]
+        uintptr_t end[QNN_MOST_STREAMS]
+        ptrdiff_t count, columns, current, pace
 
     ctypedef struct qnn_bounds:
         float low, high
@@ -20,7 +25,11 @@ cdef extern from "kernels/isa/float_tiles.h" nogil:
         ptrdiff_t depth, first_input, weight_stride
         const float* bias
         const qnn_bounds* bounds
+        const uint8_t* addend
+        ptrdiff_t addend_stride, addend_columns
+        const float* slopes
         bint prefetches
+        qnn_streams* streams
 
     ctypedef struct qnn_float_gemm_kernel:
         void (*run)(const qnn_float_gemm_args*) noexcept nogil

@@ -1,10 +1,10 @@
 # Float convolution and linear layers, and the product of two activations.
 
 cdef enum:
-    LONGEST_PASS = 512  # inputs whose weights stay in cache while every row of a block meets them
+    LONGEST_PASS = 1024  # inputs whose weights stay in cache while every row of a block meets them
     PRODUCT_ROWS = 48
 
-FLOAT_PANEL = QNN_FLOAT_PANEL
+FLOAT_PANEL, LONGEST_FLOAT_PASS = QNN_FLOAT_PANEL, LONGEST_PASS
 
 cdef float[QNN_FLOAT_PANEL] no_bias
 cdef ptrdiff_t no_offset = 0
@@ -22,24 +22,82 @@ cdef inline qnn_float_gemm_args plain_rows(
     return arguments
 
 
+cdef inline void add_stream(qnn_streams* streams, const uint8_t* start,
+                            ptrdiff_t size) noexcept nogil:
+    if streams.count < QNN_MOST_STREAMS and size > 0:
+        streams.next[streams.count] = <uintptr_t>start
+        streams.end[streams.count] = <uintptr_t>start + size
+        streams.count += 1
+
+
 cdef class FloatConvolutionStep(ConvolutionStep):
     """A long sum takes several passes over a block, each of which continues the one before."""
 
     cdef const float* bias
+    cdef const float* slopes
     cdef qnn_bounds bounds
     cdef const ptrdiff_t* run_offsets
-    cdef ptrdiff_t run_count, run_length
+    cdef ptrdiff_t run_count, run_length, addend_stride, addend_columns, streams_ahead
 
-    def set_layer(self, bias, bounds, run_offsets, run_length, block_rows):
+    def set_layer(self, bias, bounds, slopes, run_offsets, run_length, rows):
+        """Scratch holds the tables of a block's `rows`, and then its streams."""
         self.bias = <float*>self.keep(bias, np.float32)
+        self.slopes = <float*>self.keep(slopes, np.float32)
         self.bounds.low, self.bounds.high = bounds
         self.table(&self.run_offsets, run_offsets, np.intp)
         self.run_count, self.run_length = len(run_offsets), run_length
-        self.types, self.kinds, self.input_size = "ff", 1, 1
-        self.need_scratch(4 * block_rows * sizeof(ptrdiff_t))
+        self.types, self.kinds, self.input_size = "fff", 1, 1
+        self.need_scratch(4 * rows * sizeof(ptrdiff_t) + sizeof(qnn_streams))
+
+    def stream_ahead(self, unless_zero):
+        """Prefetch activations in place of weights. The sums must take one pass."""
+        self.set(&self.streams_ahead, unless_zero)
+
+    def add_rows(self, stride, columns):
+        """Add a second input, which has a row for each pixel. Pixels must not be sorted by kind."""
+        self.set(&self.addend_stride, stride)
+        self.set(&self.addend_columns, columns)
+
+    cdef inline qnn_streams* streams(self, const Context* context) noexcept nogil:
+        return <qnn_streams*>(<ptrdiff_t*>context.scratch + 4 * self.block_rows)
 
     cdef void prepare(self, const Context* context, Block* block) noexcept nogil:
         self.list_block(context, block)
+        if self.streams_ahead:
+            self.list_streams(context, block)
+
+    cdef void list_streams(self, const Context* context, const Block* block) noexcept nogil:
+        """List what the followers of this block touch, and then what the next block does."""
+        cdef qnn_streams* streams = self.streams(context)
+        cdef const ptrdiff_t* inputs = <ptrdiff_t*>context.scratch + self.block_rows
+        cdef ptrdiff_t first = block.at.offsets[0] // 4, count = block.rows * self.channels, size
+        cdef const uint8_t* output = self.operand(context, 0)
+        cdef const uint8_t* operand
+        cdef const Route* route
+        cdef void* link = self.follower
+        cdef int index
+        streams.count = streams.current = streams.pace = 0
+        streams.columns = self.channels
+        while link:
+            for index in range((<RowStep>link).operand_count):
+                route = &(<RowStep>link).routes[index]
+                if route.tile < 0 and not (route.rank or route.period):
+                    operand, size = (<RowStep>link).operand(context, index), route.itemsize
+                    if operand != output:
+                        add_stream(streams, operand + first * size, count * size)
+            link = (<RowStep>link).follower
+        if block.first + block.rows < self.rows:
+            size = inputs[block.rows - 1] + self.loop.strides[self.loop.rank - 1][1]
+            add_stream(streams, self.operand(context, 1) + block.at.offsets[1] + size
+                       + self.run_offsets[self.run_count - 1], size)
+            add_stream(streams, output + 4 * (first + count), 4 * count)
+            if self.addend_columns:
+                size = block.rows * self.addend_stride
+                add_stream(streams, self.addend(context, block) + size, size)
+
+    cdef inline const uint8_t* addend(self, const Context* context,
+                                      const Block* block) noexcept nogil:
+        return self.operand(context, 2) + block.first * self.addend_stride
 
     cdef void multiply(self, const Context* context, const Block* block, const Panel* panel,
                        bint is_last) noexcept nogil:
@@ -54,6 +112,16 @@ cdef class FloatConvolutionStep(ConvolutionStep):
         arguments.output = self.operand(context, 0) + 4 * panel.channel
         arguments.columns, arguments.weights = panel.columns, self.weights + panel.start
         arguments.bias = self.bias + panel.channel
+        if self.slopes:
+            arguments.slopes = self.slopes + panel.channel
+        if self.addend_columns:  # a panel beyond its columns reads, and ignores, the first ones
+            arguments.addend = self.addend(context, block)
+            arguments.addend_stride = self.addend_stride
+            if panel.channel < self.addend_columns:
+                arguments.addend += 4 * panel.channel
+                arguments.addend_columns = self.addend_columns - panel.channel
+        if self.streams_ahead:
+            arguments.streams = self.streams(context)
         while run < self.run_count:
             arguments.input, arguments.run_offsets = input + 4 * start, self.run_offsets + run
             arguments.run_count = min(runs, self.run_count - run)

@@ -8,6 +8,7 @@ import numpy as np
 from qnn.arrays import Array, Pairs, Shape, ceil_div, round_up
 from qnn.kernels.convolution.geometry import Geometry
 from qnn.kernels.matrix import direct
+from qnn.kernels.matrix.direct import SHORTEST_SKIP
 from qnn.kernels.output import UNBOUNDED
 from qnn.runtime import native
 from qnn.runtime.memory import aligned_memory
@@ -16,20 +17,31 @@ from qnn.runtime.sizes import most
 from qnn.runtime.view import FLOAT32, View, loop_nest
 
 WIDEST_VECTOR = 16
+STREAMED_BYTES = 2 << 20  # of input and output; less comes from cache in time
+
+
+def whole_vectors(values: Array) -> Array:
+    """Tiles load a number for each channel in whole vectors, so the last one needs followers."""
+    padded = aligned_memory(4 * (len(values) + WIDEST_VECTOR)).view(np.float32)
+    padded[: len(values)], padded[len(values) :] = values, 0
+    return padded
 
 
 class Ending(NamedTuple):
-    """What a float layer adds to its products, and the bounds to which it clamps them."""
+    """What a float layer adds to its products, and the bounds to which it clamps them.
+
+    In between, a layer that `takes_tails` may add a tensor of its own pixels and at most its own
+    channels, and then multiply what is negative by the channel's slope.
+    """
 
     bias: Array
     bounds: tuple[float, float]
+    addend: View | None = None
+    slopes: Array | None = None
 
     @classmethod
     def of(cls, bias: Array, bounds: tuple[float, float] = UNBOUNDED) -> "Ending":
-        """Tiles load the bias in whole vectors, so the last channel needs followers."""
-        padded = aligned_memory(4 * (len(bias) + WIDEST_VECTOR)).view(np.float32)
-        padded[: len(bias)], padded[len(bias) :] = bias, 0
-        return cls(padded, bounds)
+        return cls(whole_vectors(bias), bounds)
 
 
 class FloatPanels(NamedTuple):
@@ -81,12 +93,20 @@ class FloatDirect:
         packed = self.matrix.data.reshape(groups, -1)
         for group, own in enumerate(np.split(weight, groups)):
             pack_strips(isa, own, packed[group])
+        # An addend needs the pixels in order, which rules out skipping the padding.
+        self.takes_tails = sum(n > 1 for n in geometry.kernel) < 2 or self.inputs < SHORTEST_SKIP
+
+    def _addend_rows(self, schedule: Schedule, addend: View) -> View:
+        rows = schedule.reshape(addend, (math.prod(addend.shape[:-1]), addend.shape[-1]))
+        ragged = self.geometry.groups > 1 or int(rows.shape[1]) % self.isa.float_tile.lanes
+        return schedule.with_slack(_with_rows(schedule, rows), 4 * WIDEST_VECTOR * bool(ragged))
 
     def emit(
         self, schedule: Schedule, x: View, padding: Pairs, result: View, ending: Ending
     ) -> None:
         geometry, matrix, tile = self.geometry, self.matrix, self.isa.float_tile
-        skipped = direct.skipped_taps(geometry, x, padding, result)
+        addends = [self._addend_rows(schedule, ending.addend)] if ending.addend else []
+        skipped = None if addends else direct.skipped_taps(geometry, x, padding, result)
         x = _with_rows(schedule, schedule.pad(x, ((0, 0), *padding, (0, 0)), 0))
         grid, taps = geometry.kernel, math.prod(geometry.kernel)
         if skipped is None and geometry.dilation[-1:] == (1,) and x.strides[-2] == 4 * self.inputs:
@@ -102,7 +122,16 @@ class FloatDirect:
         step = native.FloatConvolutionStep(
             self.isa, matrix, None, shape, strides, (rows, direct.ROW_UNIT), costs
         )
-        step.set_layer(*ending, runs, taps // len(runs) * self.inputs, rows)
+        run_length = taps // len(runs) * self.inputs
+        step.set_layer(ending.bias, ending.bounds, ending.slopes, runs, run_length, rows)
+        # Larger weights need the tile's prefetches for themselves.
+        if (
+            matrix.data.size <= direct.SMALL_WEIGHTS
+            and taps * self.inputs <= native.LONGEST_FLOAT_PASS
+        ):
+            step.stream_ahead(4 * (x.size + result.size) // STREAMED_BYTES)
+        for addend in addends:
+            step.add_rows(addend.strides[0], addend.shape[1])
         if skipped is not None:
             step.skip_zeros(*skipped)
         schedule.emit(
@@ -110,6 +139,7 @@ class FloatDirect:
             f"gemm_f32_{tile.rows}x{tile.columns}_{self.isa.name}",
             result,
             x,
+            *addends,
             cycles=cycles,
             multiply_adds=result.size * taps * self.inputs,
             takes_followers=True,

@@ -38,6 +38,7 @@ cdef class NearestStep(ResizeStep):
                 for x in range(self.width):
                     memcpy(output + x * channels, input + columns[x].first, channels)
             output += length
+            self.finish(context, at.offsets[0] + y * length, length)
 
 
 cdef class BilinearStep(ResizeStep):
@@ -96,3 +97,39 @@ cdef class FloatBilinearStep(BilinearStep):
     cdef void blend_rows(self, uint8_t* output, const uint8_t* first, const uint8_t* second,
                          int weight) noexcept nogil:
         self.kernels.floats.blend_rows(output, first, second, weight, self.width * self.channels)
+
+
+cdef class ResampleStep(LoopStep):
+    """The nest is over (image, output row), and each row is a weighted sum of consecutive ones."""
+
+    cdef const Span* spans
+    cdef const float* weights
+    cdef ptrdiff_t taps, length
+    cdef qnn_bounds bounds
+
+    def __init__(self, isa, spans, weights, taps, length):
+        """An output has a span of rows of `length` floats, and `taps` places for their weights."""
+        self.table(&self.spans, spans, np.intp)
+        self.table(&self.weights, weights, np.float32)
+        self.set(&self.taps, taps)
+        self.set(&self.length, length)
+        self.bounds.low, self.bounds.high = -np.inf, np.inf
+        self.types = "ff"
+
+    cdef void run_stretch(self, const Context* context, const Position* at,
+                          ptrdiff_t count) noexcept nogil:
+        cdef qnn_float_gemm_args arguments
+        cdef ptrdiff_t y, first, size = 4 * self.length
+        cdef Span span
+        for y in range(count):
+            span, first = self.spans[at.index[1] + y], 0
+            arguments = plain_rows(&no_offset, &no_offset, 1, span.end - span.begin)
+            arguments.input = <uint8_t*>(self.weights + (at.index[1] + y) * self.taps)
+            arguments.bias, arguments.bounds, arguments.weight_stride = no_bias, &self.bounds, size
+            while first < self.length:
+                arguments.columns = min(self.length - first, <ptrdiff_t>QNN_FLOAT_PANEL)
+                arguments.weights = self.operand_at(context, at, 1) + span.begin * size + 4 * first
+                arguments.output = self.operand_at(context, at, 0) + y * size + 4 * first
+                self.kernels.floats.gemm.run(&arguments)
+                first += QNN_FLOAT_PANEL
+        self.finish(context, at.offsets[0], count * size)

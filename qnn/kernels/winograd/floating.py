@@ -87,7 +87,7 @@ class FloatWinograd:
         )
         corner, border = tuple(before for before, _ in padding), np.zeros(4 * read, np.uint8)
         step.set_image((*x.shape[1:3], inputs), x.strides[1:3], corner, result.shape[1:3], border)
-        step.set_layer(self.weight, *ending)
+        step.set_layer(self.weight, ending.bias, ending.bounds)
         step.set_blocks(block, 4 * read, 4 * min(written, native.FLOAT_PANEL))
         schedule.emit(
             step,

@@ -69,6 +69,8 @@ def evaluate(
         with np.errstate(all="ignore"):
             results = _apply(node, inputs, wide)
     except MISFITS as error:
+        if node.op == "Require":
+            raise ModelError(str(error)) from error
         shapes = ", ".join(str(value.shape) for value in inputs if value is not None)
         cause = f"unknown value {error}" if isinstance(error, KeyError) else error
         raise ModelError(f"{node} cannot run on inputs of shape {shapes}: {cause}") from error

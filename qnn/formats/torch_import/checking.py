@@ -30,7 +30,7 @@ def _departs(call: Call, index: int) -> bool:
             or call.op.startswith("aten")
             or torch.backends.quantized.engine != "qnnpack"
         )
-    is_order_of_ties = (call.op, index) == ("aten.topk", 1)
+    is_order_of_ties = call.op in ("aten.sort", "aten.topk") and index == 1
     return is_order_of_ties or call.op in ("quantized.prelu", "quantized.matmul")
 
 

@@ -1,17 +1,23 @@
 """Operators that are made of others.
 
-PyTorch's own decompositions are C++, which reads sizes unseen, so a module that needs one keeps
-the sizes of its operands. The operators here are the exceptions: those whose decomposition reads
-no size, and those that are written again in Python, where every size is followed.
+In Python every size is followed, so an operator is taken apart by a rewrite here, or else by the
+one that PyTorch keeps for its compiler. What remains is PyTorch's C++, which reads sizes unseen: a
+module that needs that keeps the sizes of the operands, unless the operator is known to read none.
 """
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from qnn.formats.torch_import.sizes import broadcast_shape, symbolic, torch
+import numpy as np
+
+from qnn.errors import import_extra
+from qnn.formats.torch_import.sizes import broadcast_shape, is_constant, symbolic, torch
 
 aten = torch.ops.aten
+decompositions = import_extra("torch._decomp", "torch").decomposition_table
 
 _SIZE_BLIND = """
     __and__ __iand__ __ior__ __ixor__ __or__ __xor__ absolute adjoint arctan argsort atleast_1d
@@ -22,6 +28,44 @@ _SIZE_BLIND = """
     special_softmax square subtract swapaxes swapdims true_divide vstack
 """
 SIZE_BLIND = frozenset(_SIZE_BLIND.split())
+
+
+def python_form(func: Any) -> Callable[..., Any] | None:
+    """Return PyTorch's decomposition in Python. That of an in-place operator writes nothing."""
+    if func._schema.is_mutable:
+        packet = getattr(aten, func._opname.removesuffix("_"), None)
+        func = getattr(packet, func._overloadname, None)
+        if func is None or func._schema.is_mutable:
+            return None
+    return decompositions.get(func) or getattr(func, "impl_aten", None)
+
+
+def _diagonal(x: Any, offset: int, first: int, second: int) -> Any:
+    x = x.movedim((first, second), (-2, -1))
+    x = aten.slice(x, -1 if offset > 0 else -2, abs(offset))
+    rows, columns = x.shape[-2:]
+    return aten.slice(x.flatten(-2), -1, 0, symbolic("min", rows, columns) * columns, columns + 1)
+
+
+def _arc_tangent(y: Any, x: Any) -> Any:
+    """A reciprocal shows the sign of a zero, which picks the side of the cut."""
+    angle = torch.where(y == 0, 0, torch.atan(y / x))
+    half_turn = torch.where((y < 0) | (1 / y < 0), -math.pi, math.pi).to(angle.dtype)
+    return torch.where((x < 0) | (1 / x < 0), angle + half_turn, angle)
+
+
+def _with_mean(spread: Any, x: Any, *options: Any) -> Any:
+    axes, correction, keep = options if len(options) == 3 else (None, *options, False)
+    correction = 1 if correction is None else float(correction)
+    return spread(x, axes, correction=correction, keepdim=keep), x.mean(axes, keep)
+
+
+def _take_along(x: Any, indices: Any, axis: int | None) -> Any:
+    if axis is None:
+        return x.flatten()[indices.flatten()]
+    sizes = broadcast_shape([x.shape, indices.shape])
+    sizes[axis] = -1
+    return x.expand(sizes).gather(axis, indices.expand(sizes))
 
 
 def _narrow(x: Any, axis: int, start: Any, length: int) -> Any:
@@ -142,7 +186,21 @@ REWRITES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("split", "unsafe_split", "split_with_sizes"), _split),
     "unbind": lambda x, axis: [x.select(axis, index) for index in range(x.size(axis))],
     "cosine_similarity": _cosine_similarity,
+    "atan2": _arc_tangent,
+    "diagonal": _diagonal,
     "diff": _diff,
+    "eye": lambda n, *rest: (
+        torch.arange(n)[:, None] == torch.arange(rest[0] if len(rest) == 5 else n)
+    ).to(rest[-4] or torch.get_default_dtype()),
+    "hypot": lambda x, y: (x.double() ** 2 + y.double() ** 2).sqrt().to(torch.result_type(x, y)),
+    "lerp": lambda x, y, weight: x + weight * (y - x),
+    "log_sigmoid": lambda x: -torch.nn.functional.softplus(-x),
+    "std_mean": functools.partial(_with_mean, torch.std),
+    "var_mean": functools.partial(_with_mean, torch.var),
+    "take_along_dim": _take_along,
+    "cdist": lambda x, y, p, _: (x.unsqueeze(-2) - y.unsqueeze(-3)).norm(p, -1),
+    "exp2": lambda x: 2.0**x,
+    "trunc": lambda x: torch.where(x < 0, x.ceil(), x.floor()),
     "expand_as": lambda x, like: x.expand(like.shape),
     "im2col": _im2col,
     "meshgrid": _meshgrid,
@@ -160,3 +218,44 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "view_as": lambda x, like: x.view(like.shape),
 }
 """Each takes all that its operator's schema lists, and may return NotImplemented."""
+
+
+def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, **_: Any) -> Any:
+    dtype = dtype or torch.get_default_dtype()
+    if torch.is_tensor(start) or torch.is_tensor(end) or not dtype.is_floating_point:
+        return NotImplemented
+    shares = torch.arange(steps, dtype=torch.float64) / symbolic("max", steps - 1, 1)
+    return (shares * (end - start) + start).to(dtype)
+
+
+def _pool(name: str, input: Any, kernel_size: Any, *rest: Any, **options: Any) -> Any:
+    """A window as large as the input is an adaptive pool."""
+    rank, options = int(name[-2]), dict(zip(_POOL_OPTIONS[name[:3]], rest, strict=False)) | options
+    spans = list(kernel_size) if isinstance(kernel_size, Sequence) else [kernel_size]
+    spans *= rank // len(spans)
+    stride, padding = options.get("stride"), options.get("padding", 0)
+    is_plain = not (stride or options.get("divisor_override") or options.get("return_indices"))
+    if input.is_quantized or not is_plain or np.any(padding):
+        return NotImplemented
+    sizes = list(input.shape[-rank:])
+    for axis, span in enumerate(spans):
+        if not is_constant(span, 1):
+            if span != sizes[axis]:
+                return NotImplemented
+            sizes[axis] = 1
+    if name.startswith("avg"):
+        return getattr(aten, f"adaptive_{name}")(input, sizes)
+    return input.amax([axis - rank for axis, n in enumerate(sizes) if is_constant(n, 1)], True)
+
+
+_POOL_OPTIONS = {
+    "avg": ("stride", "padding", "ceil_mode", "count_include_pad", "divisor_override"),
+    "max": ("stride", "padding", "dilation", "ceil_mode", "return_indices"),
+}
+_POOLS = [f"{kind}_pool{rank}d" for kind in _POOL_OPTIONS for rank in (1, 2, 3)]
+
+EARLY_REWRITES: dict[str, Callable[..., Any]] = {
+    "linspace": _linspace,
+    **{name: functools.partial(_pool, name) for name in _POOLS},
+}
+"""For functions that fix a size among their arguments before any operator sees it."""

@@ -25,8 +25,15 @@ def index_select(b: TorchBuilder, x: Any, axis: int, indices: Any) -> str:
     return b.add("Gather", b.raw(x), b.add("Reshape", b.raw(indices), int64([-1])), axis=axis)
 
 
+def _without_mask(positions: Any) -> Sequence[Any]:
+    """Return the indices that a constant mask stands for."""
+    is_mask = isinstance(positions, torch.Tensor) and positions.dtype == torch.bool
+    return positions.nonzero(as_tuple=True) if is_mask else [positions]
+
+
 @translates("index", stored=True)
 def index(b: TorchBuilder, x: Any, indices: Sequence[Any]) -> str:
+    indices = [each for positions in indices for each in _without_mask(positions)]
     axes = [axis for axis, positions in enumerate(indices) if positions is not None]
     if any(dtype_of(indices[axis]).kind != "i" for axis in axes):
         raise ValueError("it has a mask, which makes a shape depend on values; use torch.where")
@@ -58,6 +65,16 @@ def index(b: TorchBuilder, x: Any, indices: Sequence[Any]) -> str:
 @translates("gather", stored=True)
 def gather(b: TorchBuilder, x: Any, axis: int, indices: Any, *_: Any) -> str:
     return b.add("GatherElements", b.raw(x), b.raw(indices), axis=axis)
+
+
+@translates("scatter scatter_add", stored=True)
+def scatter(b: TorchBuilder, x: Any, axis: int, indices: Any, source: Any, how: str = "") -> str:
+    values, shape = b.real(source, b.result.dtype), b.shape(indices)
+    if getattr(source, "ndim", 0):  # it may be larger than the indices
+        values = b.add("Slice", values, np.zeros(source.ndim, np.int64), shape)
+    attrs = {"reduction": how[:3] or "add"} if how or b.op == "scatter_add" else {}
+    values = b.cast(b.add("Expand", values, shape), b.result.dtype)
+    return b.add("ScatterElements", b.raw(x), b.raw(indices), values, axis=axis, **attrs)
 
 
 @translates("unfold", stored=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from qnn.arrays import int64
 from qnn.formats.torch_import.conversions import dynamic_operand
-from qnn.formats.torch_import.sizes import pinned, torch
+from qnn.formats.torch_import.sizes import is_constant, is_symbolic, pinned, torch
 from qnn.formats.torch_import.translation import TorchBuilder, translates
 from qnn.graph.ir import Operand
 
@@ -110,7 +110,7 @@ def activated_linear(b: TorchBuilder, x: Any, packed: Any, *options: Any) -> str
     return b.add("Tanh", y) if "tanh" in b.op else b.add("LeakyRelu", y, alpha=options[-1])
 
 
-@translates("matmul mm bmm quantized.matmul")
+@translates("matmul mm bmm mv dot quantized.matmul")
 def matmul(b: TorchBuilder, x: Any, y: Any, *_: Any) -> str:
     return b.add("MatMul", b.real(x), b.real(y))
 
@@ -138,6 +138,14 @@ def _window(b: TorchBuilder, kernel: Ints, stride: Ints | None, padding: Ints) -
     return {"kernel_shape": kernel, "strides": stride, "pads": padding * 2}
 
 
+def _over_whole_axes(b: TorchBuilder, kind: str, x: Any, whole: Sequence[bool]) -> str:
+    """Pool each of the last axes wholly or not at all, whatever their sizes."""
+    if all(whole):
+        return _spatial(b, f"Global{kind}Pool", x, len(whole))
+    axes = int64(np.flatnonzero(whole) - len(whole))
+    return b.add("ReduceMax" if kind == "Max" else "ReduceMean", b.real(x), axes)
+
+
 @translates(_in_all_ranks("max_pool{}", "max_pool{}_with_indices", "quantized.max_pool{}"))
 def max_pool(b: TorchBuilder, x: Any, *args: Any) -> str:
     *window, dilation, ceil_mode = args
@@ -156,22 +164,42 @@ def average_pool(b: TorchBuilder, x: Any, *args: Any) -> str:
     return _spatial(b, "AveragePool", x, _rank(b), **_window(b, *args[:3]), **attrs)
 
 
+def _pooled_to_one(x: Any, size: Ints) -> list[bool]:
+    """Return which axes become 1, if that is all that an adaptive pool does."""
+    whole = [is_constant(n, 1) for n in size]
+    sides = zip(whole, size, x.shape[-len(size) :], strict=True)
+    return (
+        whole
+        if any(whole) and all(one or (is_symbolic(n) and n == m) for one, n, m in sides)
+        else []
+    )
+
+
 @translates(_in_all_ranks("adaptive_avg_pool{}", "_adaptive_avg_pool{}"))
 def adaptive_average_pool(b: TorchBuilder, x: Any, size: Ints) -> str:
-    if set(_each(size, _rank(b))) == {1}:
-        return _spatial(b, "GlobalAveragePool", x, _rank(b))
+    if whole := _pooled_to_one(x, size):
+        return _over_whole_axes(b, "Average", x, whole)
     return _spatial(b, "AdaptiveAveragePool", x, _rank(b), output_size=_each(size, _rank(b)))
 
 
 @translates(_in_all_ranks("adaptive_max_pool{}"))
 def adaptive_max_pool(b: TorchBuilder, x: Any, size: Ints) -> str:
     rank = _rank(b)
-    if set(size) == {1}:
-        return _spatial(b, "GlobalMaxPool", x, rank)
-    kernel, left = np.divmod(pinned(x.shape[-rank:]), pinned(size))
-    if left.any():
-        raise ValueError(f"its output size {size} does not divide the input's {x.shape[-rank:]}")
-    return _spatial(b, "MaxPool", x, rank, **_window(b, kernel.tolist(), None, [0]))
+    if whole := _pooled_to_one(x, size):
+        return _over_whole_axes(b, "Max", x, whole)
+    lengths, size = pinned(x.shape[-rank:]), pinned(size)
+    kernel, left = np.divmod(lengths, size)
+    if not left.any():
+        return _spatial(b, "MaxPool", x, rank, **_window(b, kernel.tolist(), None, [0]))
+    y = b.real(x)
+    for axis, (length, count) in enumerate(zip(lengths, size, strict=True), x.ndim - rank):
+        edges = np.arange(count + 1)[:, None] * length
+        starts, ends = edges[:-1] // count, -(-edges[1:] // count)
+        windows = np.minimum(starts + np.arange((ends - starts).max()), ends - 1)
+        y = b.add(
+            "ReduceMax", b.add("Gather", y, windows, axis=axis), int64([axis + 1]), keepdims=0
+        )
+    return y
 
 
 @translates("pad constant_pad_nd")

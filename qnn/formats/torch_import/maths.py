@@ -14,7 +14,8 @@ from qnn.formats.torch_import.sizes import is_constant, pinned, torch, unchecked
 from qnn.formats.torch_import.translation import TorchBuilder, dtype_of, translates
 
 ALIKE = "abs atan ceil cos erf exp expm1 floor log log1p mish neg reciprocal relu round sigmoid"
-UNARY = {name: name.capitalize() for name in [*ALIKE.split(), "sign", "sin", "sqrt", "tanh"]}
+ALIKE += " acos acosh asin asinh atanh cosh sign sin sinh sqrt tan tanh"
+UNARY = {name: name.capitalize() for name in ALIKE.split()}
 UNARY |= {"hardswish": "HardSwish", "silu": "Swish"}
 BINARY = {"maximum": "Max", "minimum": "Min", "pow": "Pow"}
 PREDICATES = {"isnan": "IsNaN", "isinf": "IsInf"}
@@ -251,9 +252,16 @@ def spread(b: TorchBuilder, x: Any, *args: Any) -> str:
 @translates("linalg_vector_norm norm")
 def norm(b: TorchBuilder, x: Any, order: float | None, *rest: Any) -> str:
     order, (axes, keep) = 2 if order is None else order, rest[:2] if rest[1:] else (None, False)
-    if order not in (1, 2):
-        raise ValueError(f"its order is {order}; qnn supports 1 and 2")
-    return _reduce(b, f"ReduceL{order:.0f}", x, axes, keep)
+    if order in (1, 2):
+        return _reduce(b, f"ReduceL{order:.0f}", x, axes, keep)
+    if order <= 0:
+        raise ValueError(f"its order is {order}; qnn supports those above 0")
+    sizes, listed = b.add("Abs", b.real(x, b.real_dtype)), _listed(axes)
+    if order == math.inf:
+        return b.add("ReduceMax", sizes, listed, keepdims=int(keep))
+    powers = b.add("Pow", sizes, b.real(order, b.working_dtype))
+    total = b.add("ReduceSum", powers, listed, keepdims=int(keep))
+    return b.add("Pow", total, b.real(1 / order, b.working_dtype))
 
 
 @translates("argmax argmin")
@@ -278,6 +286,12 @@ def extreme(b: TorchBuilder, x: Any, *args: Any) -> str | list[str]:
 @translates("topk")
 def top_k(b: TorchBuilder, x: Any, count: int, axis: int, largest: bool, *_: Any) -> Sequence[str]:
     return b.add_many("TopK", 2, b.real(x), b.sizes([count]), axis=axis, largest=int(largest))
+
+
+@translates("sort")
+def sort(b: TorchBuilder, x: Any, *options: Any) -> Any:
+    axis, descending = options[-2:]
+    return top_k(b, x, x.shape[axis], axis, descending)
 
 
 @translates("cumsum")

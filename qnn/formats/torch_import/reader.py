@@ -22,6 +22,7 @@ from qnn.formats.torch_import.guards import add_guards
 from qnn.formats.torch_import.modules import Snapshot, Subject, set_eval
 from qnn.formats.torch_import.probing import Freedom, find_freedom, first_difference, other_values
 from qnn.formats.torch_import.sizes import Expression
+from qnn.formats.torch_import.stand_ins import Places, places_in
 from qnn.formats.torch_import.translation import RULES, TorchBuilder, follows_from_sizes
 from qnn.formats.torch_import.watching import record
 from qnn.graph.ir import Graph, TensorInfo
@@ -41,19 +42,14 @@ def graph_from_torch(module: Any, example: Any = None) -> Graph:
 class _Import:
     def __init__(self, subject: Subject) -> None:
         self.subject, self.fresh = subject, Snapshot(subject.module)
-        self.follows_sizes = True
+        self.places: Places | None = None
 
     def graph(self) -> Graph:
         example, expected = self.subject.example, self._steady_outputs()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they would be repeats, or not about the user's inputs
             others = self._other_inputs()
-            try:
-                trace = self._record(example, after=others)
-                check_outputs(trace, expected)
-            except Exception:  # the module can tell a Size from an integer
-                self.follows_sizes = False
-                trace = self._record(example, after=others)
+            trace = self._freest_trace(others, expected)
             b = self._translate(trace)
             again = self._translate(self._record(others, after=example, like=trace))
             if place := first_difference(b, again):
@@ -85,13 +81,35 @@ class _Import:
             return [x.flip(list(range(x.ndim))) for x in self.subject.example]
         return others
 
+    def _freest_trace(self, others: Sequence[Any], expected: dict[str, Any]) -> Trace:
+        """Record the example with sizes, and with each stand-in that helps and does no harm."""
+
+        def attempt(places: Places) -> Trace | None:
+            before, self.places = self.places, places
+            try:
+                check_outputs(trace := self._record(self.subject.example, after=others), expected)
+            except Exception:  # the module can tell them from the real things
+                self.places = before
+                return None
+            return trace
+
+        if not (trace := attempt({})):
+            return self._record(self.subject.example, after=others)
+        places: Places = {}
+        for types in (True, False):
+            while (more := places_in(trace.guards, types)).keys() - places.keys():
+                if not (freer := attempt(places | more)):
+                    break
+                trace, places = freer, places | more
+        return trace
+
     def _record(
         self, inputs: Sequence[Any], after: Sequence[Any], like: Trace | None = None
     ) -> Trace:
         """Whatever the module keeps of the input before, shows as a constant that differs."""
         self.fresh.restore()
         self.subject.run(after)
-        return record(self.subject, inputs, RULES, self.follows_sizes, like)
+        return record(self.subject, inputs, RULES, self.places, like)
 
     def _translate(self, trace: Trace) -> TorchBuilder:
         calls = [call for call in trace.calls if not follows_from_sizes(call)]
@@ -116,7 +134,7 @@ class _Import:
 
         def convert(inputs: Sequence[Any]) -> TorchBuilder:
             warm.restore()
-            return self._translate(record(subject, inputs, RULES, self.follows_sizes, b.trace))
+            return self._translate(record(subject, inputs, RULES, self.places, b.trace))
 
         return find_freedom(convert, subject.example, b)
 

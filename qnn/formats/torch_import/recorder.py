@@ -12,7 +12,7 @@ from typing import Any
 
 from qnn.errors import ModelError, import_extra
 from qnn.formats.torch_import.calls import Call, Trace, Value, copy_of, same_tensor
-from qnn.formats.torch_import.composites import REWRITES, SIZE_BLIND
+from qnn.formats.torch_import.composites import REWRITES, SIZE_BLIND, python_form
 from qnn.formats.torch_import.sizes import Expression, is_symbolic, pinned, torch, unchecked
 
 dispatch = import_extra("torch.utils._python_dispatch", "torch")
@@ -90,7 +90,13 @@ class Recorder(dispatch.TorchDispatchMode):  # type: ignore[name-defined,misc]
         self._writes: Counter[int] = Counter()
         self._computed: set[int] = set()
         self._copies: dict[int, tuple[Any, Any]] = {}
+        self._attempts: set[Any] = set()
         self._count = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing compiles meanwhile, so spare the seconds that importing Dynamo takes."""
+        return False
 
     def add_input(self, tensor: Any) -> None:
         self.trace.inputs.append(value := self._define(tensor, None))
@@ -243,17 +249,40 @@ class Recorder(dispatch.TorchDispatchMode):  # type: ignore[name-defined,misc]
         return path if is_leaf else f"{path}.{name}".lstrip(".")
 
     def _decompose(self, func: Any, call: Call, given: list[Any], args: Any, kwargs: Any) -> Any:
-        name = call.op.removeprefix("aten.")
+        name, pairs = call.op.removeprefix("aten."), zip(given, call.args, strict=True)
+        mixed = [x if torch.is_tensor(next(leaves(x), 0)) else ours for x, ours in pairs]
         with self:
+            parts = NotImplemented
             if name in REWRITES and not func._schema.is_mutable:
-                pairs = zip(given, call.args, strict=True)
-                mixed = [x if torch.is_tensor(next(leaves(x), 0)) else ours for x, ours in pairs]
-                if (parts := REWRITES[name](*mixed)) is not NotImplemented:
-                    return parts
+                parts = REWRITES[name](*mixed)
+            elif name not in SIZE_BLIND:
+                parts = self._attempt(func, mixed[: len(args)], kwargs)
+            if parts is not NotImplemented:
+                return parts
             parts = func.decompose(*args, **kwargs)
         if parts is not NotImplemented and name not in SIZE_BLIND:
             pinned([x.shape if isinstance(x, Value) else x for x in leaves(call.args)])
         return parts
+
+    def _attempt(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Use PyTorch's Python for an operator, if that needs only supported ones."""
+        if func in self._attempts or not (rule := python_form(func)):
+            return NotImplemented
+        calls, guards = len(self.trace.calls), dict(self.trace.guards)
+        self._attempts.add(func)
+        try:
+            parts = rule(*args, **kwargs)
+        except Exception:  # it is written for other tensors and sizes than these
+            parts = NotImplemented
+        self._attempts.remove(func)
+        if parts is NotImplemented or any(
+            c.op not in self.supported for c in self.trace.calls[calls:]
+        ):
+            del self.trace.calls[calls:]
+            self.trace.guards.clear()
+            self.trace.guards.update(guards)
+            return NotImplemented
+        return args[0].copy_(parts) if func._schema.is_mutable else parts
 
     def _compute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.computing = True

@@ -13,6 +13,7 @@ from qnn.formats.torch_import.sizes import (
     torch,
     unchecked,
 )
+from qnn.formats.torch_import.stand_ins import length
 
 
 def _fail(message: str, *_: Any) -> None:
@@ -30,7 +31,7 @@ _ANY_OPERANDS: dict[str, Callable[..., Any]] = {
     "aten::extend": list.extend,
     "aten::format": lambda text, *items: text.format(*unchecked(items)),  # for error messages
     "aten::insert": list.insert,
-    "aten::len": lambda x: len(x),  # looked up late, when it follows sizes
+    "aten::len": length,
     "aten::list": list,
     "aten::numel": lambda x: x.numel(),
     "aten::pop": lambda items, *key: items.pop(*key),

@@ -10,7 +10,7 @@ from qnn.formats.builder import GraphBuilder
 from qnn.formats.torch_import.sizes import Expression
 
 _ALIKE = ("add", "sub", "mul", "pow", "neg", "abs", "max", "min", "and", "or", "not", "where")
-_OPERATIONS = {op: op.title() for op in (*_ALIKE, "floor", "ceil", "round")}
+_OPERATIONS = {op: op.title() for op in (*_ALIKE, "floor", "ceil", "round", "sqrt")}
 _OPERATIONS |= {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater"}
 _OPERATIONS |= {"ge": "GreaterOrEqual", "truediv": "Div", "float": "Identity", "trunc": "Identity"}
 

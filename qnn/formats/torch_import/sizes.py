@@ -11,6 +11,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ceil": math.ceil,
     "trunc": math.trunc,
     "round": round,
+    "sqrt": math.sqrt,
     "max": max,
     "min": min,
     "float": float,
@@ -37,7 +39,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "where": lambda condition, a, b: a if condition else b,
 }
 _NEUTRAL = {("add", "0"), ("mul", "1"), ("and", "True"), ("or", "False")}
-_LIBRARIES = torch.__path__[0] + os.sep, os.path.dirname(os.path.dirname(__file__))
+_FORMATS = os.path.dirname(os.path.dirname(__file__))
 
 
 class Guard(NamedTuple):
@@ -51,16 +53,27 @@ class Guards(dict["Expression", Guard]):
     place = ""
     """Whom to blame, while it is not the module's own code that decides."""
 
+    def __init__(self) -> None:
+        self.deciders: dict[CodeType, dict[str, Any]] = {}
+        """The code that met them, with its globals."""
+
     def note(self, condition: "Expression") -> bool:
+        if not self.place and (frame := _caller(_FORMATS)):
+            self.deciders[frame.f_code] = frame.f_globals
         if condition not in self:
             self[condition] = Guard(bool(condition.example), self.place or _calling_line())
         return bool(condition.example)
 
 
-def _calling_line() -> str:
+def _caller(*outside: str) -> Any:
     frame: Any = sys._getframe(1)
-    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame and frame.f_code.co_filename.startswith(outside):
         frame = frame.f_back
+    return frame
+
+
+def _calling_line() -> str:
+    frame = _caller(_FORMATS, torch.__path__[0] + os.sep)
     name = os.path.basename(frame.f_code.co_filename) if frame else "<"
     return "its code" if name.startswith("<") else f"{name}:{frame.f_lineno}"
 
@@ -153,11 +166,26 @@ _CPP_ANSWERS: dict[str, Callable[[Expression], Any]] = {
 }
 
 
+_NUMPY_NAMES = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv"}
+_NUMPY_NAMES |= {"floor_divide": "floordiv", "remainder": "mod", "sqrt": "sqrt"}
+
+
+def _is_array(x: Any) -> bool:
+    return not isinstance(x, int | float | np.integer | np.floating)
+
+
 class _Number:
     """Python's numbers in terms of an Expression; the operators are added below."""
 
     node: Expression
-    __array_ufunc__ = None  # an array leaves its operators to this class
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        op = _NUMPY_NAMES.get(ufunc.__name__)
+        if op and method == "__call__" and not options and not any(map(_is_array, operands)):
+            return symbolic(op, *operands)
+        if ufunc in (np.ceil, np.floor) and self.node.kind is float and not options:
+            return symbolic("float", symbolic(ufunc.__name__, self))
+        return getattr(ufunc, method)(*pinned(operands), **options)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -204,7 +232,7 @@ class _Number:
 def _operator(op: str, reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
         operands = operands[::-1] if reflected else operands
-        numbers = all(isinstance(x, int | float | np.integer | np.floating) for x in operands)
+        numbers = not any(map(_is_array, operands))
         if numbers and op in _FUNCTIONS and op not in ("and", "or"):
             return Expression.apply(op, *operands).number()
         if not numbers and not any(isinstance(x, np.ndarray) for x in operands):

@@ -1,7 +1,5 @@
 """One recorded run of a module, in which Python learns nothing of a computed tensor unnoticed."""
 
-import builtins
-import functools
 import math
 import threading
 from collections.abc import Container, Iterator, Sequence
@@ -13,16 +11,17 @@ import numpy as np
 
 from qnn.errors import ModelError, unsupported_operators
 from qnn.formats.torch_import.calls import Trace, Value
+from qnn.formats.torch_import.composites import EARLY_REWRITES
 from qnn.formats.torch_import.modules import Subject, named_outputs, naming
-from qnn.formats.torch_import.recorder import Recorder
+from qnn.formats.torch_import.recorder import Recorder, leaves
 from qnn.formats.torch_import.script import run_script
-from qnn.formats.torch_import.sizes import Expression, Size, pinned, symbolic, torch
+from qnn.formats.torch_import.sizes import Expression, Size, is_symbolic, pinned, torch
+from qnn.formats.torch_import.stand_ins import Places, standing_in
 
 aten = torch.ops.aten
 
 _SIZE_READERS = {"size": "size", "sym_size": "size", "numel": "numel", "sym_numel": "numel"}
 _ONE_AT_A_TIME = threading.RLock()  # a run changes a few things for the whole process
-_builtin_len = len
 
 
 class Traced(torch.Tensor):  # type: ignore[name-defined,misc]
@@ -74,23 +73,6 @@ for _name in ("numpy", "tolist", "__array__", "__dlpack__", "__reduce_ex__"):
     setattr(Traced, _name, _revealing(_name, of_values=True))
 for _name in ("stride", "storage_offset", "nbytes"):
     setattr(Traced, _name, _revealing(_name, of_values=False))
-
-
-def _len(x: Any) -> Any:
-    """`len` as it would be if Python let `__len__` return a Size."""
-    return x.size(0) if type(x) is Traced and x.ndim else _builtin_len(x)
-
-
-def _following(builtin: Any) -> Any:
-    """Return `max` or `min` as one that computes with sizes, where Python's compares them."""
-
-    def extreme(*args: Any, **options: Any) -> Any:
-        items = args[0] if _builtin_len(args) == 1 and isinstance(args[0], tuple | list) else args
-        if options or Size not in map(type, items) or not all(isinstance(n, int) for n in items):
-            return builtin(*args, **options)
-        return functools.reduce(functools.partial(symbolic, builtin.__name__), items)
-
-    return extreme
 
 
 def _axes_taken(item: Any) -> int:
@@ -169,6 +151,9 @@ class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined,m
         try:
             with torch._C.DisableTorchFunction():
                 yield
+        except (RuntimeError, IndexError, ValueError):  # the module may catch it and go on
+            self.recorder.pin_inputs()
+            raise
         finally:
             self.recorder.watched = outer
 
@@ -199,6 +184,11 @@ class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined,m
             )
         if name in _SIZE_READERS and args and type(args[0]) is Traced:
             return getattr(args[0], _SIZE_READERS[name])(*args[1:], **kwargs)
+        rewrite = any(map(is_symbolic, leaves([*args, *kwargs.values()]))) and EARLY_REWRITES.get(
+            name
+        )
+        if rewrite and (result := rewrite(*args, **kwargs)) is not NotImplemented:
+            return result
         if name == "__getitem__":
             return func(*_cut(*args))
         if name == "__setitem__":
@@ -215,14 +205,12 @@ class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined,m
 
 
 @contextmanager
-def _watching(watcher: Watcher) -> Iterator[None]:
+def _watching(watcher: Watcher, places: Places) -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(_ONE_AT_A_TIME)
         undo.enter_context(mock.patch.object(Traced, "watcher", watcher, create=True))
         undo.callback(watcher.recorder.release)
-        undo.enter_context(
-            mock.patch.multiple(builtins, len=_len, max=_following(max), min=_following(min))
-        )
+        undo.enter_context(standing_in(places))
         for script in (torch.ScriptMethod, torch.jit.ScriptFunction):
             call = watcher.interpreting(script.__call__)
             undo.enter_context(mock.patch.object(script, "__call__", call))
@@ -238,16 +226,20 @@ def record(
     subject: Subject,
     inputs: Sequence[Any],
     supported: Container[str],
-    follows_sizes: bool,
+    places: Places | None,
     like: Trace | None = None,
 ) -> Trace:
     """Run a module. An operator that is not in `supported` is decomposed if possible.
 
-    Unless the run `follows_sizes`, the module sees plain integers, and each that it reads is fixed.
+    `places` get stand-ins. With None the module sees plain integers, and fixes each that it reads.
     """
     recorder = Recorder(supported, Traced, like)
-    watcher = Watcher(recorder, follows_sizes)
-    with torch.inference_mode(), torch.jit.optimized_execution(False), _watching(watcher):
+    watcher = Watcher(recorder, places is not None)
+    with (
+        torch.inference_mode(),
+        torch.jit.optimized_execution(False),
+        _watching(watcher, places or {}),
+    ):
         copies = [tensor.clone() for tensor in inputs]  # the module may work in place
         for tensor in copies:
             recorder.add_input(tensor)

@@ -283,7 +283,7 @@ def test_the_module_and_the_model_are_independent():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x.lgamma().sort()[0], r"aten.lgamma: 'lgamma'\n  aten.sort: 'sort'"),
+        (lambda x: x.lgamma().median(), r"aten.lgamma: 'lgamma'\n  aten.median: 'median'"),
         (lambda x: x * x.max().item(), "aten.item"),
         (lambda x: x if x.sum() > 0 else -x, "aten.item"),
         (lambda x: x + torch.from_numpy(np.sin(x.numpy())), "computes outside PyTorch"),
@@ -303,3 +303,26 @@ def test_bad_arguments():
         from_torch(nn.Linear(2, 2).state_dict(), torch.ones(2))
     with pytest.raises(TypeError, match="example must be a tensor"):
         from_torch(nn.ReLU(), (1, 3, 8, 8))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.tan().asinh() + x.sinh() + x.cosh().acosh() + x.tanh().asin().mul(0.5).atanh(),
+        lambda x: torch.atan2(x.round(), x.flip(1).round()) + torch.hypot(x, x + 1),
+        lambda x: (3 * x).trunc() + (3 * x).frac() + x.exp2() + x.sigmoid().logit(),
+        lambda x: F.logsigmoid(x) + F.hardshrink(x) + F.softshrink(x),
+        lambda x: F.normalize(x, 3, 1) * x.norm(torch.inf, 2, True),
+        lambda x: (*torch.var_mean(x, 1), *torch.std_mean(x), *x.aminmax(dim=2)),
+        lambda x: torch.cdist(x, x[:, :3] + 1),
+        lambda x: torch.zeros_like(x).scatter(1, x.argmax(1, True), 2.0),
+        lambda x: x.scatter_add(2, (x[:, :2, :3] > 0).long(), x),
+        lambda x: x.index_fill(1, torch.tensor([0, 2]), -1).rot90(1, (1, 2)),
+        lambda x: x[:, torch.tensor([True, False, True, True, False])],
+        lambda x: torch.mv(x[0], x[0, 0]) + torch.dot(x[1, 0], x[0, 0]),
+        lambda x: F.adaptive_max_pool2d(x, (3, 4)),
+        lambda x: x.diagonal(-1, 2, 1),
+    ],
+)
+def test_operators_that_are_made_of_others(function):
+    check(function, torch.randn, (2, 5, 7), atol=1e-3)

@@ -64,6 +64,14 @@ FOLLOWED = [
     lambda x: torch.hstack([x, x.diff(2, append=x[:, :1].repeat(1, 2))]),
     lambda x: torch.tensordot(torch.dstack([x, -x]), x, ([1], [-1])),
     pad_in_place,
+    lambda x: x.view(int(x.size(0)), -1)[:, : int(x.size(1) * 0.7) + 1] * float(x.size(1)),
+    lambda x: x / math.sqrt(x.size(1)) + int(np.ceil(x.size(1) / 4)) + np.sqrt(x.size(1)),
+    lambda x: x * torch.linspace(-1, 1, x.size(1)) @ torch.eye(x.size(1)),
+    lambda x: F.avg_pool1d(x, x.size(1)) + F.max_pool2d(x[None], kernel_size=(1, x.size(1))),
+    lambda x: F.adaptive_avg_pool2d(x[None], (None, 1)) + F.adaptive_max_pool2d(x[None], 1),
+    lambda x: x.take_along_dim(x.argsort(1, descending=True)[:1], 1) + x.sort(0)[0],
+    lambda x: (x.T @ x).diagonal(1) if isinstance(len(x), int) else x,
+    lambda x: x.lerp(x.flip(1), 0.3).addcmul_(x, x).log().nan_to_num(2.0),
 ]
 
 
@@ -83,7 +91,15 @@ def writes_to_a_view_or_a_copy(x):
     return x
 
 
+def catches_an_error(x):
+    try:
+        return x[:, 20]
+    except IndexError:
+        return x[:, 0]
+
+
 GUARDED = [
+    (catches_an_error, (8,)),
     (lambda x: x * 2 if x.shape[1] > 32 else x + 1, only(lambda n: n <= 32)),
     (lambda x: x + 1 if x.shape[1] != 50 else -x, only(lambda n: n != 50)),
     (lambda x: F.pad(x, (0, 1)) if x.shape[1] % 2 else x + 1, only(lambda n: n % 2 == 0)),
@@ -95,7 +111,8 @@ GUARDED = [
     (lambda x: x[:, :2].T.squeeze(), LENGTHS[1:]),
     (lambda x: sum(x[:, i] for i in range(x.size(1))), (8,)),
     (lambda x: sum(x.T), (8,)),
-    (lambda x: x / math.sqrt(x.size(1)), (8,)),
+    (lambda x: x / math.log(x.size(1) + 1), (8,)),
+    (lambda x: x * int(x.size(1)) + (x > 0).to(int), (8,)),
     (lambda x: x / np.sqrt(x.size(1)) / np.prod(x.shape[1:]), (8,)),
     (lambda x: x * {50: 2}.get(x.size(1), 1), (8,)),
     (lambda x: x * len(str(x.size(1) // 100 * 100)), LENGTHS[:-1]),
@@ -170,7 +187,7 @@ def test_sizes_come_from_the_right_input(function):
         (lambda x: x.view(1, 4, 48), (1, 4, 8, 6)),
         (lambda x: x.mean((2, 3)).squeeze(), (1, None, None, None)),
         (lambda x: x @ torch.ones(6, 2), (None, None, None, 6)),
-        (lambda x: x / math.sqrt(x.shape[2]), (None, None, 8, None)),
+        (lambda x: x / math.log(x.shape[2]), (None, None, 8, None)),
     ],
 )
 def test_an_axis_with_one_size_says_so(function, shape):

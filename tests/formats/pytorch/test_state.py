@@ -119,7 +119,20 @@ def writes_through_numpy(x):
 def test_what_happens_out_of_sight_is_refused(function, message):
     with pytest.raises(ModelError, match=message):
         from_torch(function, torch.randn(3))
-    assert len is builtins.len and len.__name__ == "len" and not torch.compiler.is_compiling()
+    assert not torch.compiler.is_compiling()
+
+
+def test_stand_ins_reach_only_the_code_that_needs_them_and_leave_again():
+    """A package that is imported during a recording would keep what it finds in builtins."""
+    seen, before = set(), dict(globals())
+
+    def function(x):
+        seen.add(builtins.len)
+        return x * len(x) * int(x.size(0) / 2)
+
+    assert from_torch(function, torch.ones(4)).inputs[0].shape == (None,)
+    assert seen == {len}
+    assert globals() == before
 
 
 class Stateful(nn.Module):

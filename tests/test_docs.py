@@ -3,6 +3,7 @@
 A page's snippets run in order and share their names. They find the files that `files` writes.
 """
 
+import os
 import re
 import shlex
 import shutil
@@ -28,13 +29,20 @@ def blocks(text, language):
         yield "\n" * text.count("\n", 0, block.start(1)) + textwrap.dedent(block[1])
 
 
+def needs(snippets):
+    """Return the marker of snippets that need PyTorch or the Hugging Face hub."""
+    modules = re.findall(r"(?:import|from) (torch|huggingface_hub)", "".join(snippets))
+    return modules and {"torch": "torch", "huggingface_hub": "published"}[modules[0]]
+
+
 def programs(page):
-    """Yield a page's snippets; those of a section that imports PyTorch go apart."""
+    """Yield a page's snippets; those of a section that needs more than the others go apart."""
     text, plain = page.read_text(encoding="utf-8"), []
     for section in re.finditer(r"(?s).+?(?=\n## |\Z)", text):
         snippets = list(blocks("\n" * text.count("\n", 0, section.start()) + section[0], "python"))
-        if any(re.search(r"(import|from) torch", code) for code in snippets):
-            yield pytest.param(page, snippets, id=f"{page.name}-torch", marks=pytest.mark.torch)
+        if marker := needs(snippets):
+            mark = getattr(pytest.mark, marker)
+            yield pytest.param(page, snippets, id=f"{page.name}-{marker}", marks=mark)
         else:
             plain += snippets
     if plain:
@@ -60,6 +68,8 @@ def files(tmp_path_factory):
         Image.fromarray(small_models.photo(48, 64, seed)).save(folder / name)
     (folder / "labels.txt").write_text("\n".join("abcdefghij"))
     np.save(folder / "batch.npy", floats(2, 3, 32, 32))
+    arguments = folder / "float.onnx", folder / "photos", "-o", folder / "net.qnn", "--mean", 0.5
+    assert main(["quantize", *map(str, arguments)]) == 0
     return folder
 
 
@@ -73,9 +83,11 @@ def among_files(files, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("page", "snippets"), [each for page in PAGES for each in programs(page)])
-def test_snippets(page, snippets, among_files, request):
-    if request.node.get_closest_marker("torch"):
+def test_snippets(page, snippets, among_files):
+    if needs(snippets) == "torch":
         pytest.importorskip("torch")
+    if needs(snippets) == "published" and "QNN_TEST_NETWORKS" not in os.environ:
+        pytest.skip("QNN_TEST_NETWORKS is not set, so the hub may be out of reach")
     names = {"__name__": "__main__"}
     for code in snippets:
         exec(compile(code, page, "exec"), names)

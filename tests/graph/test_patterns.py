@@ -162,6 +162,18 @@ def test_a_norm_along_another_axis_goes_between_transposes():
     assert ops(graph) == ["Transpose", "LayerNormalization", "Transpose"]
 
 
+@pytest.mark.parametrize(("channels", "groups"), [(8, 2), (8, 8), (6, 4)])
+def test_an_instance_norm_between_reshapes_is_a_group_norm_if_of_whole_channels(channels, groups):
+    def build(x):
+        normalized = x.reshape(0, groups, -1)(
+            "InstanceNormalization", SCALE[:groups], BIAS[:groups]
+        )
+        return normalized("Reshape", x("Shape"))
+
+    graph = found(build, x=("n", channels, "t", 2))
+    assert (ops(graph) == ["GroupNormalization"]) == (channels % groups == 0)
+
+
 def test_a_layer_norm_spelled_as_a_batch_norm_of_its_rows():
     def build(x):
         mean = x("ReduceMean", [0, 1, 2], keepdims=0)

@@ -174,6 +174,16 @@ def test_an_instance_norm_between_reshapes_is_a_group_norm_if_of_whole_channels(
     assert (ops(graph) == ["GroupNormalization"]) == (channels % groups == 0)
 
 
+@pytest.mark.parametrize("classes", [range(5), [0, 1, 2, 4, 3]])
+@pytest.mark.parametrize("spread", [[1], [5]])
+def test_a_product_with_one_hot_rows_is_a_lookup(classes, spread):
+    def build(x):
+        ids = (x * 6.0)("Cast", to=7)("Unsqueeze", [-1])("Expand", spread)
+        return ids("Equal", classes)("Cast", to=1)("MatMul", floats(5, 8)) + BIAS
+
+    assert ("Gather" in ops(found(build))) == (classes == range(5))
+
+
 def test_a_layer_norm_spelled_as_a_batch_norm_of_its_rows():
     def build(x):
         mean = x("ReduceMean", [0, 1, 2], keepdims=0)

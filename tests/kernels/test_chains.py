@@ -156,6 +156,13 @@ def test_the_gates_of_an_lstm_cell_in_small_operators_make_one_pass(batch):
     assert len(model.profile(*inputs, repeats=1)) == 1
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize("step", [2, 3, -1])
+def test_copies_of_slices_with_a_step(dtype, step):
+    x = np.arange(5 * 141).astype(dtype).reshape(5, 141)[::2, ::step]
+    np.testing.assert_array_equal(run_emitted(lambda schedule, x: schedule.copy(x), x)[0][0], x)
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])
 def test_transposing_copies(isa, dtype):
     for rows in (2, 3, 4, 5, 16, 70):

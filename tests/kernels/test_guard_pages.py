@@ -199,6 +199,8 @@ CASES = {
         "LayerNormalization", floats(1 + n % 11, n), Fed(floats(n)), Fed(floats(n))
     ),
     "float transpose": lambda n: on_floats("Transpose", floats(66 - n, n)),
+    "every other float": lambda n: ops.Concat()(floats(2 * n - 1)[::2], floats(n)[::-1]),
+    "every other byte": lambda n: ops.Concat()(QTensor(q(2 * n - 1).values[::2], 1, 0)),
     "float pad": lambda n: on_floats("Pad", floats(9, n), np.array([1, 0, 1, n % 5])),
     "transpose": lambda n: ops.Concat()(q(17, n).transpose(), q(n, 18)),
     "concat": lambda n: ops.Concat()(q(2, n), q(2, n)),

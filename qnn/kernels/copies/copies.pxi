@@ -1,5 +1,13 @@
 # Steps that move bytes without changing them.
 
+cdef inline void pick_items(uint8_t* output, const uint8_t* input, ptrdiff_t stride,
+                            ptrdiff_t count, ptrdiff_t size) noexcept nogil:
+    """A constant size makes each item one move. With a constant stride too, compilers vectorize."""
+    cdef ptrdiff_t index
+    for index in range(count):
+        memcpy(output + index * size, input + index * stride, size)
+
+
 cdef class CopyStep(LoopStep):
     """Copy a run of bytes at each point of the nest."""
 
@@ -15,6 +23,12 @@ cdef class CopyStep(LoopStep):
         cdef const uint8_t* input = self.operand_at(context, at, 1)
         if strides[0] == strides[1] == self.run_bytes:
             memcpy(output, input, count * self.run_bytes)
+        elif strides[0] == self.run_bytes == 4 and strides[1] == 8:  # as in a space-to-depth stem
+            pick_items(output, input, 8, count, 4)
+        elif strides[0] == self.run_bytes == 1 and strides[1] == 2:
+            pick_items(output, input, 2, count, 1)
+        elif strides[0] == self.run_bytes == 4:
+            pick_items(output, input, strides[1], count, 4)
         else:
             self.kernels.copy_runs(output, strides[0], input, strides[1], count, self.run_bytes)
 

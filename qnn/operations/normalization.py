@@ -199,7 +199,7 @@ def _emit_group_norm(
 def _emit_local_response(
     schedule: Schedule, x: View, size: int, alpha: float, beta: float, bias: float
 ) -> View:
-    widths = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.ndim)]
+    widths = ((0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2))
     squares = emit_constant_pad(schedule, emit_binary(schedule, "multiply", x, x), widths, 0)
     near = replace(squares, shape=(*x.shape, size), strides=(*squares.strides, squares.strides[1]))
     sums = schedule.reshape(lines.emit_reduction(schedule, near, [x.ndim], "sum"), x.shape)

@@ -133,7 +133,7 @@ def _constants(*inputs: Input | None) -> list[Array | None]:
     for x in filter(None, inputs):
         if x.real() is None:
             raise Unsupported(f"its input {x.name!r} is not a constant")
-    return [x and x.real() for x in inputs]
+    return [x.real() if x else None for x in inputs]
 
 
 def _fixed_size(x: Input, axis: int) -> int:
@@ -150,7 +150,7 @@ def _prepare_dft(site: Site, x: Input, *arguments: Input | None, **attrs: int) -
     parts, along = _fixed_size(x, -1), normal_axis(-2 if axis is None else axis.item(), x.ndim)
     size, dtype = _fixed_size(x, along), float_type(x)
     product = _as_product(
-        lambda units: dft(units.reshape(-1, size, parts), length, **attrs),
+        lambda units: dft(units.reshape(-1, size, parts), length, None, **attrs),
         size * parts,
         2 * (size if length is None else length.item()),
     )
@@ -171,8 +171,10 @@ def _prepare_stft(site: Site, x: Input, *arguments: Input | None, **attrs: int) 
     parts, hop, dtype = 1 if x.rank == 2 else _fixed_size(x, -1), step.item(), float_type(x)
     if hop < 1:
         raise ValueError(f"frame_step is {hop}; it must be positive")
-    size = _fixed_size(x, 1) if window is None and length is None else 0
-    size = size or int(length.item() if length is not None else np.size(window))
+    if length is not None:
+        size = length.item()
+    else:
+        size = _fixed_size(x, 1) if window is None else len(window)
     product = _as_product(
         lambda units: stft(units.reshape(-1, size, parts), step, window, length, **attrs),
         size * parts,

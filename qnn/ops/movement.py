@@ -62,6 +62,8 @@ class Concat(Operator):
 class ChannelShuffle(Operator):
     """Cut the last axis into `groups`, and take a channel from each in turn."""
 
+    keeps_floats = True
+
     def __init__(self, groups: int) -> None:
         self.groups = arguments.check_int(groups, "groups")
         super().__init__()

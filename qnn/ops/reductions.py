@@ -10,6 +10,7 @@ from qnn.ops import arguments
 from qnn.ops.arguments import Shaped
 from qnn.ops.base import Operator
 from qnn.ops.node import HeldNode
+from qnn.runtime.memory import frozen
 from qnn.runtime.view import INT8, View
 from qnn.tensor import as_float32
 
@@ -49,8 +50,8 @@ class Norm(Operator):
     takes_floats = True
 
     def __init__(self, weight: ArrayLike, bias: ArrayLike | None = None, eps: float = 1e-5) -> None:
-        self.weight = arguments.frozen(as_float32(weight, "weight"))
-        self.bias = None if bias is None else arguments.frozen(as_float32(bias, "bias"))
+        self.weight = frozen(as_float32(weight, "weight"))
+        self.bias = None if bias is None else frozen(as_float32(bias, "bias"))
         self.eps = arguments.check_number(eps, "eps")
         if not self.weight.ndim:
             raise ValueError("weight must have the shape of the last axes of x, got one number")

@@ -276,3 +276,43 @@ def test_a_step_after_the_index_of_a_quantized_maximum_runs():
     graph = Graph([TensorInfo("x", x.shape, x.dtype)], [TensorInfo("y", None, np.dtype(int))])
     graph.add("Add", graph.add("ArgMax", "x", axis=1), np.array(7), output="y")
     assert qnn.Model(graph, strict=True)(x).ravel().tolist() == (x.argmax(1) + 7).tolist()
+
+
+def along(x, axis, *shape):
+    """Return indices into an axis; there are none into an empty one."""
+    size = x.shape[axis]
+    return rng.integers(-size, max(size, 1), [n * bool(size) for n in shape])
+
+
+CHANGING = [
+    *((op, lambda x: [x], {"axis": a}) for op in ("Softmax", "LogSoftmax") for a in (0, -1)),
+    *((f"Reduce{kind}", lambda x: [x, [0, 2]], {}) for kind in ("Mean", "Max", "L2")),
+    ("ReduceSum", lambda x: [x, [1]], {"keepdims": 0}),
+    ("CumSum", lambda x: [x, 1], {"exclusive": 1, "reverse": 1}),
+    ("LayerNormalization", lambda x: [x, normal(x.shape[2]), normal(x.shape[2])], {}),
+    ("RMSNormalization", lambda x: [x, normal(*x.shape[1:])], {"axis": 1}),
+    ("LRN", lambda x: [x], {"size": 3, "alpha": 0.5}),
+    ("Mul", lambda x: [x, normal(x.shape[1], 1)], {}),
+    ("Where", lambda x: [normal(x.shape[0], 1, x.shape[2]) > 0, x, normal(x.shape[2])], {}),
+    ("Concat", lambda x: [x, normal(x.shape[0], rng.integers(4), x.shape[2])], {"axis": 1}),
+    ("Pad", lambda x: [x, [0, 2, 1, 1, 0, 3]], {}),
+    ("Tile", lambda x: [x, [2, 1, 3]], {}),
+    ("Trilu", lambda x: [x, 1], {}),
+    ("Gather", lambda x: [x, along(x, 1, rng.integers(4), 2)], {"axis": 1}),
+    ("GatherElements", lambda x: [x, along(x, 1, *x.shape)], {"axis": 1}),
+    ("ScatterElements", lambda x: [x, at := along(x, 1, *x.shape), normal(*at.shape)], {"axis": 1}),
+    ("GatherND", lambda x: [x, np.stack([along(x, 0, 3), along(x, 0, 3) * 0], -1)[: x.size]], {}),
+    ("ScatterND", lambda x: [x, at := along(x, 0, 2)[:, None], normal(len(at), *x.shape[1:])], {}),
+]
+
+
+@pytest.mark.parametrize(("op", "operands", "attrs"), CHANGING)
+def test_one_model_meets_many_shapes(op, operands, attrs):
+    model = None
+    for shape in [(3, 4, 5), *rng.choice([0, 1, 1, 2, 3, 5, 17, 17, 40], (30, 3))]:
+        x = stored_as(normal(*shape), rng.permutation(3)) if rng.random() < 0.3 else normal(*shape)
+        inputs = [Fed(each) if isinstance(each, np.ndarray) else each for each in operands(x)]
+        graph, arrays = graph_of(op, *inputs, **attrs)
+        model = model or qnn.Model(graph, strict=True)
+        expected = in_numpy(op, *inputs, **attrs)
+        np.testing.assert_allclose(model(*arrays), expected, 1e-4, 1e-4, strict=True)

@@ -34,6 +34,7 @@ CASES = [
     (ops.Mul(), [X, Y[:, :1]], WIDE * Y[:, :1]),
     (ops.Softmax(1), [X], np.exp(WIDE) / np.exp(WIDE).sum(1, keepdims=True)),
     (ops.Concat(1), [X, Y], np.concatenate([X, Y], 1)),
+    (ops.ChannelShuffle(4), [X], X.reshape(3, 5, 4, 5).mT.reshape(X.shape)),
     (ops.Pad(2, 1.5), [X], np.pad(X, [(0, 0), (2, 2), (0, 0)], constant_values=1.5)),
     (ops.Pad(2, mode="reflect"), [X], np.pad(X, [(0, 0), (2, 2), (0, 0)], "reflect")),
     (ops.LayerNorm(WEIGHT, BIAS), [X], standardized(WIDE, -1) * WEIGHT + BIAS),

@@ -58,10 +58,10 @@ def emit_interleaved_stack(schedule: Schedule, a: View, b: View, axis: int) -> V
 
 
 def emit_shuffle(schedule: Schedule, x: View, groups: int) -> View:
-    """Cut the last axis of an 8-bit view into `groups`, and take an element from each in turn."""
+    """Cut the last axis into `groups`, and take an element from each in turn."""
     shape, last = x.shape, x.ndim - 1
     for planes in (4, 3, 2):  # shuffling by a product is shuffling by each factor
-        while groups % planes == 0 and x.strides[-1] == 1:
+        while groups % planes == 0 and x.strides[-1] == x.dtype.itemsize == 1:
             length, groups = shape[-1] // planes, groups // planes
             halves = _cut(x, last, 0, length), _cut(x, last, length, length)
             x = _emit_interleave(schedule, *halves, planes)

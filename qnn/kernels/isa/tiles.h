@@ -51,7 +51,8 @@ enum { QNN_BYTES, QNN_WORDS, QNN_SMALL_BYTES, QNN_ELEMENTS };
 // each.
 //
 // The memory starts on a cache line, and holds for each row, and two more, QNN_SPLIT_ROW_BYTES and
-// QNN_SPLIT_GROWTH times its bytes. A row has fewer than 2^18 bytes, a block fewer than 2^16 rows.
+// QNN_SPLIT_GROWTH times its bytes; and besides, a panel of words. `split` takes as `columns` those
+// of all the panels. A row has fewer than 2^18 bytes, a block fewer than 2^16 rows.
 enum { QNN_SPAN_BYTES = 8, QNN_SPLIT_SLACK = 32, QNN_SPLIT_GROWTH = 6, QNN_SPLIT_ROW_BYTES = 512 };
 typedef struct {
   uint8_t *memory;

@@ -254,6 +254,21 @@ QNN_INLINE vec dot_anywhere(vec acc, vec x, const vec *w, const int element) {
 #endif
 }
 
+// Add the dot product of the words x[0] + w[1] and x[1] + w[0]; tiles.h says why. Assembly, or
+// compilers would make all the sums first and spill them.
+QNN_INLINE vec paired_dot(vec acc, const vec x[2], const vec w[2]) {
+  vec first, second;
+  __asm__("vpaddw %3, %6, %1\n\tvpaddw %4, %5, %2\n\t"
+#if VNNI
+          VNNI_ENCODING "vpdpwssd %1, %2, %0"
+#else
+          "vpmaddwd %1, %2, %2\n\tvpaddd %2, %0, %0"
+#endif
+          : "+" REGISTER(acc), "=&" REGISTER(first), "=&" REGISTER(second)
+          : REGISTER(x[0]), REGISTER(x[1]), REGISTER(w[0]), REGISTER(w[1]));
+  return acc;
+}
+
 typedef struct {
   vec zero_point, low, high;
   bool saturation_suffices;  // as after most ReLUs

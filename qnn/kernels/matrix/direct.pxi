@@ -33,6 +33,7 @@ cdef class ConvolutionStep(PanelStep):
         elif self.tile.split:
             row_bytes = self.arguments.run_count * self.arguments.run_bytes
             end += (QNN_SPLIT_ROW_BYTES + QNN_SPLIT_GROWTH * row_bytes) * (rows + 2)
+            end += 2 * self.tile.columns * row_bytes
         self.need_scratch(end)
 
     def split_at(self, centre, weight_offset, limit, run_bytes):
@@ -99,6 +100,7 @@ cdef class ConvolutionStep(PanelStep):
             arguments = self.arguments
             arguments.input, arguments.rows, arguments.split.memory = whole, block.rows, copy
             arguments.input_rows = inputs + 2 * self.block_rows if self.pixel_kinds else inputs
+            arguments.columns = self.channels
             self.split_block(context, block, &arguments)
 
     cdef void split_block(self, const Context* context, const Block* block,

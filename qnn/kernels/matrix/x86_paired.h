@@ -29,24 +29,6 @@ QNN_INLINE vec input_products(const uint8_t *const *input, ptrdiff_t paired, con
   return all;
 }
 
-// Assembly, or compilers would make all the sums first and spill them.
-QNN_INLINE vec paired_dot(vec acc, const vec x[2], const vec w[2]) {
-#if VNNI
-  __asm__("vpaddw %1, %4, %%zmm30\n\tvpaddw %2, %3, %%zmm31\n\tvpdpwssd %%zmm30, %%zmm31, %0"
-          : "+v"(acc)
-          : "v"(x[0]), "v"(x[1]), "v"(w[0]), "v"(w[1])
-          : "xmm30", "xmm31");
-#else
-  __asm__(
-      "vpaddw %1, %4, %%ymm14\n\tvpaddw %2, %3, %%ymm15\n\t"
-      "vpmaddwd %%ymm14, %%ymm15, %%ymm15\n\tvpaddd %%ymm15, %0, %0"
-      : "+x"(acc)
-      : "x"(x[0]), "x"(x[1]), "x"(w[0]), "x"(w[1])
-      : "xmm14", "xmm15");
-#endif
-  return acc;
-}
-
 QNN_INLINE void plain_group(vec acc[][GEMM_VECTORS], const uint8_t *const *input, ptrdiff_t k,
                             const uint8_t *weights, const int rows, const int vectors) {
   vec w[GEMM_VECTORS];

@@ -105,21 +105,21 @@ QNN_INLINE void multiply_long(vec acc[][GEMM_VECTORS], const uint8_t *input, ptr
   }
 }
 
-// Rows of words meet the same weights, widened as they are read.
+// Return the even or the odd weights of a group as words.
+QNN_INLINE vec widen_weights(vec bytes, const bool odd, const bool is_signed) {
+  if (!is_signed) return V(srai_epi16)(odd ? bytes : V(slli_epi16)(bytes, 8), 8);
+  return odd ? V(srli_epi16)(bytes, 8) : (vec)((words)bytes & 255);
+}
+
+// A few rows of words meet the same weights, widened as they are read.
 QNN_INLINE void multiply_wide(vec acc[][GEMM_VECTORS], const uint8_t *input, ptrdiff_t pitch,
                               ptrdiff_t to_odd, const uint8_t *weights, const int rows,
                               const int vectors, const bool is_signed) {
   QNN_UNROLL for (int i = 0; i < 4; i++) {
     const int group = i / 2, odd = i % 2;
     vec w[GEMM_VECTORS];
-    QNN_UNROLL for (int v = 0; v < vectors; v++) {
-      const vec bytes = load(weights + (group * vectors + v) * VECTOR_BYTES);
-      if (is_signed) {
-        w[v] = odd ? V(srli_epi16)(bytes, 8) : (vec)((words)bytes & 255);
-      } else {
-        w[v] = V(srai_epi16)(odd ? bytes : V(slli_epi16)(bytes, 8), 8);
-      }
-    }
+    QNN_UNROLL for (int v = 0; v < vectors; v++)
+      w[v] = widen_weights(load(weights + (group * vectors + v) * VECTOR_BYTES), odd, is_signed);
     QNN_UNROLL for (int r = 0; r < rows; r++) {
       const vec x = broadcast_group(input + odd * to_odd + r * pitch + 4 * group);
       QNN_UNROLL for (int v = 0; v < vectors; v++)
@@ -198,6 +198,80 @@ QNN_INLINE void small_tile(const qnn_gemm_args *args, const split_block *block, 
   gemm_store(args, first, acc, range, rows, vectors);
 }
 
+// For many rows of words the panel is widened once, less its zero runs. Its even weights pair with
+// the odd ones as in tiles.h, and `bias` receives what that asks for.
+QNN_INLINE void widen_panel(const qnn_gemm_args *args, const split_block *block, vec *bias,
+                            const int vectors, const bool is_signed) {
+  const ptrdiff_t run_size = args->run_bytes * vectors * LANES;
+  vec *target = block->widened, products[GEMM_VECTORS] = {0};
+  uint32_t zero_runs = args->zero_runs;
+  for (ptrdiff_t run = 0; run < args->run_count; run++, zero_runs >>= 1) {
+    if (zero_runs & 1) continue;
+    const uint8_t *source = args->weights + run * run_size, *const end = source + run_size;
+    while (source != end) {
+      QNN_UNROLL for (int v = 0; v < vectors; v++, source += VECTOR_BYTES, target += 2) {
+        const vec even = widen_weights(load(source), false, is_signed);
+        const vec odd = widen_weights(load(source), true, is_signed);
+        target[0] = even, target[1] = odd, products[v] = dot(products[v], even, odd, QNN_WORDS);
+      }
+    }
+  }
+  QNN_UNROLL for (int v = 0; v < vectors; v++)
+    bias[v] = V(sub_epi32)(load(args->requantization.bias + v * LANES), products[v]);
+}
+
+QNN_INLINE void widened_tile(const qnn_gemm_args *args, const split_block *block, ptrdiff_t first,
+                             const vec *bias, prefetcher *ahead, range_vectors range,
+                             const int rows, const int vectors) {
+  const ptrdiff_t own = args->split.first_row + first, pitch = block->pitch;
+  vec acc[SMALL_ROWS][GEMM_VECTORS];
+  QNN_UNROLL for (int r = 0; r < rows; r++) {
+    QNN_UNROLL for (int v = 0; v < vectors; v++)
+      acc[r][v] = V(add_epi32)(bias[v], V(set1_epi32)(block->rows[own + r].paired_term));
+  }
+  const uint8_t *even = block->copy + own * pitch, *odd = block->odd + own * pitch;
+  const uint8_t *const last = even + pitch;
+  const vec *weights = block->widened;
+  uint32_t zero_runs = args->zero_runs;
+  do {
+    if (__builtin_expect(zero_runs & 1, 0)) {
+      even += args->run_bytes, odd += args->run_bytes;
+      continue;
+    }
+    const uint8_t *const end = zero_runs ? even + args->run_bytes : last;
+    do {
+      QNN_UNROLL for (int k = 0; k < QNN_SPAN_BYTES; k += 4, weights += 2 * vectors) {
+        QNN_UNROLL for (int r = 0; r < rows; r++) {
+          const vec x[2] = {broadcast_group(even + r * pitch + k),
+                            broadcast_group(odd + r * pitch + k)};
+          QNN_UNROLL for (int v = 0; v < vectors; v++)
+            acc[r][v] = paired_dot(acc[r][v], x, weights + 2 * v);
+        }
+      }
+      prefetch(ahead, vectors);
+      odd += QNN_SPAN_BYTES;
+    } while ((even += QNN_SPAN_BYTES) != end);
+  } while (zero_runs >>= 1, even != last);
+  gemm_store(args, first, acc, range, rows, vectors);
+}
+
+QNN_INLINE void widened_panel(const qnn_gemm_args *shared, const int vectors) {
+  const qnn_gemm_args args = *shared;
+  const split_block block = *(const split_block *)args.split.memory;
+  const range_vectors range = broadcast_range(args.requantization.range);
+  prefetcher ahead = plan_prefetch(&args, SMALL_ROWS, vectors);
+  vec bias[GEMM_VECTORS];
+  if (args.split.centre) {
+    widen_panel(&args, &block, bias, vectors, true);
+  } else {
+    widen_panel(&args, &block, bias, vectors, false);
+  }
+  ahead.step *= 2;  // it prefetches once for two groups
+  ptrdiff_t row = 0;
+  FINISH_ROWS(row, args.rows,
+              widened_tile(&args, &block, row, bias, &ahead, range, height, vectors));
+}
+
 QNN_INLINE void small_panel(const qnn_gemm_args *shared, const int vectors, const bool is_signed) {
   const qnn_gemm_args args = *shared;
   const split_block block = *(const split_block *)args.split.memory;
@@ -216,7 +290,21 @@ QNN_INLINE void small_panel(const qnn_gemm_args *shared, const int vectors, cons
 
 GEMM(gemm_small_unsigned, small_panel, false)
 GEMM(gemm_small_signed, small_panel, true)
+GEMM(gemm_widened, widened_panel)
 
 static void gemm_small(const qnn_gemm_args *args) {
-  (args->split.centre ? gemm_small_signed : gemm_small_unsigned)(args);
+  const split_block *const block = (const split_block *)args->split.memory;
+  const ptrdiff_t left = block->small_rows - args->split.first_row, small = left > 0 ? left : 0;
+  void (*const narrow)(const qnn_gemm_args *) =
+      args->split.centre ? gemm_small_signed : gemm_small_unsigned;
+  if (args->rows - small < FEWEST_WIDENING_ROWS) {
+    narrow(args);
+    return;
+  }
+  qnn_gemm_args part = *args;
+  part.rows = small, part.next_bytes = 0;
+  if (small) narrow(&part);
+  part.rows = args->rows - small, part.next_bytes = args->next_bytes;
+  part.output_rows += small, part.split.first_row += small;
+  gemm_widened(&part);
 }

@@ -6,8 +6,7 @@
 // Where neighbouring spans are small together, the tile takes them as one.
 
 #define LOW_BITS 3  // leaves at most 31 of a byte, and four of those are small
-// Where the tile costs as much with its excesses as on words.
-#define EXCESSES_PER_TEN_SPANS 8
+#define FEWEST_WIDENING_ROWS 12  // fewer rows of words widen their weights in every tile
 #define CHUNKS_PER_DENSE_EXCESS 5
 #define MOST_ROWS_ON_CREDIT 8
 
@@ -23,7 +22,8 @@ QNN_INLINE uint64_t after_chunks(uint64_t cuts, size_t chunks) {
 // A row with excesses has a slot, numbered from 1, for its high bits and for their products.
 typedef struct {
   uint64_t cuts;
-  int32_t term;  // takes the offset of the weights out of the row's sums
+  int32_t term;         // takes the offset of the weights out of the row's sums
+  int32_t paired_term;  // of a row of words: also takes out what pairing adds
   uint32_t slot, first_excess;
 } split_row;
 
@@ -45,13 +45,15 @@ typedef struct {
   split_row *rows;
   split_excess *excesses;
   split_pair *pairs;
+  vec *widened;  // one panel
   ptrdiff_t pitch, small_rows;
 } split_block;
 
 QNN_INLINE split_block lay_out_block(const qnn_gemm_args *args) {
   split_block block = {.pitch = args->run_count * args->run_bytes};
   const ptrdiff_t bytes = (args->rows * block.pitch + 95) & -64;  // stores overrun by a vector
-  block.products = args->split.memory + 128;
+  block.widened = (vec *)(args->split.memory + 128);
+  block.products = (uint8_t *)block.widened + 2 * block.pitch * GEMM_VECTORS * LANES;
   block.copy = block.products + (args->rows + 1) * GEMM_VECTORS * VECTOR_BYTES;
   block.odd = block.copy + bytes;
   block.excesses = (split_excess *)(block.odd + bytes);
@@ -123,6 +125,12 @@ QNN_INLINE __m256i take_excesses(excess_list *list, uint8_t *high, __m256i x, __
   return Y(sub_epi8)(x & (whole | low), centre & (whole | low));
 }
 
+QNN_INLINE uint32_t add_lanes(__m256i v) {
+  __m128i sum = _mm_add_epi32(Y(castsi256_si128)(v), Y(extracti128_si256)(v, 1));
+  sum = _mm_add_epi32(sum, _mm_unpackhi_epi64(sum, sum));
+  return (uint32_t)_mm_cvtsi128_si32(sum) + _mm_extract_epi32(sum, 1);
+}
+
 // Copy a row as small bytes, or as words if there is no list.
 QNN_INLINE void copy_row(const qnn_gemm_args *args, const split_block *block, ptrdiff_t row,
                          excess_list *list, uint8_t *high, __m256i last_bytes,
@@ -137,7 +145,7 @@ QNN_INLINE void copy_row(const qnn_gemm_args *args, const split_block *block, pt
   const ptrdiff_t last = (args->run_bytes - 1) & -32;
   uint8_t *const copy = block->copy + row * block->pitch, *odd = block->odd + row * block->pitch;
   const uint32_t first_excess = list ? list->next : 0;
-  __m256i total = zero;
+  __m256i total = zero, products = zero;
   for (ptrdiff_t run = 0, at = 0; run < args->run_count; run++, at += args->run_bytes) {
     const uint8_t *input = args->input + args->input_rows[row] + args->run_offsets[run];
     for (ptrdiff_t k = 0; k <= last; k += 32) {
@@ -149,17 +157,23 @@ QNN_INLINE void copy_row(const qnn_gemm_args *args, const split_block *block, pt
         x = take_excesses(list, high + at + k, x, centre, limit, is_signed);
         list->cuts = after_chunks(list->cuts, 1);
       } else {
-        Y(storeu_si256)((__m256i *)(odd + at + k), Y(sub_epi16)(Y(srli_epi16)(x, 8), word_centre));
+        const __m256i odd_words = Y(sub_epi16)(Y(srli_epi16)(x, 8), word_centre);
+        Y(storeu_si256)((__m256i *)(odd + at + k), odd_words);
         x = Y(sub_epi16)(x & Y(set1_epi16)(255), word_centre);
+        products = Y(add_epi32)(products, Y(madd_epi16)(x, odd_words));
       }
       Y(storeu_si256)((__m256i *)(copy + at + k), x);
     }
   }
-  if (list) block->rows[row].cuts = after_chunks(list->cuts, -args->run_count * (last / 32 + 1));
-  if (!is_signed) return;
-  const __m128i halves = Y(castsi256_si128)(total) + Y(extracti128_si256)(total, 1);
-  const int64_t sum = halves[0] + halves[1] - args->run_count * (last + 32) * own_centre;
-  block->rows[row].term = -sum * args->split.weight_offset;
+  const ptrdiff_t chunks = args->run_count * (last / CHUNK_BYTES + 1);
+  const uint32_t sum = is_signed ? add_lanes(total) - chunks * CHUNK_BYTES * own_centre : 0;
+  split_row *const own = block->rows + row;
+  own->term = -sum * split->weight_offset;
+  if (list) {
+    own->cuts = after_chunks(list->cuts, -chunks);
+  } else {
+    own->paired_term = own->term - add_lanes(products);
+  }
 }
 
 QNN_INLINE void pair_excesses(const split_block *block, ptrdiff_t count) {
@@ -175,6 +189,13 @@ QNN_INLINE void pair_excesses(const split_block *block, ptrdiff_t count) {
   }
 }
 
+// Return, in sixteenths, how many excesses make a span cost as much as on words. Listing one costs
+// about as much as multiplying it by six vectors of columns.
+QNN_INLINE ptrdiff_t affordable_excesses(const qnn_gemm_args *args) {
+  if (args->rows < FEWEST_WIDENING_ROWS) return 13;
+  return 8 * args->columns / (args->columns + 6 * LANES);
+}
+
 QNN_INLINE void split_rows(const qnn_gemm_args *shared, const bool is_signed) {
   const qnn_gemm_args args = *shared;
   split_block block = lay_out_block(&args);
@@ -182,7 +203,7 @@ QNN_INLINE void split_rows(const qnn_gemm_args *shared, const bool is_signed) {
                          0x1f1e1d1c1b1a1918};
   const __m256i last_bytes =
       Y(cmpgt_epi8)(Y(set1_epi8)((args.split.run_bytes - 1) % 32 + 1), index);
-  const ptrdiff_t allowance = EXCESSES_PER_TEN_SPANS * block.pitch / QNN_SPAN_BYTES;
+  const ptrdiff_t allowance = affordable_excesses(&args) * block.pitch / QNN_SPAN_BYTES;
   ptrdiff_t row = 0, count = 0, budget = allowance * at_most(args.rows / 8, MOST_ROWS_ON_CREDIT);
   memset(block.high, 0, 4);
   for (uint32_t slot = 1; row < args.rows; row++) {
@@ -192,7 +213,7 @@ QNN_INLINE void split_rows(const qnn_gemm_args *shared, const bool is_signed) {
     copy_row(&args, &block, row, &list, block.high + slot * block.pitch, last_bytes, is_signed);
     *list.end = (split_excess){0};
     const ptrdiff_t end = (list.end - block.excesses + 1) & -2;
-    if (10 * end > (budget += allowance)) break;
+    if (16 * end > (budget += allowance)) break;
     block.rows[row].first_excess = count, block.rows[row].slot = slot & -(end > count);
     slot += end > count, count = end;
   }

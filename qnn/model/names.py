@@ -1,12 +1,10 @@
 """Inputs and outputs by name: their own, or the alias that a file's signature gives them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
 from qnn.graph.ir import TensorInfo
 from qnn.runtime import native
-
-_MAPPINGS = (dict, Mapping)  # The first is much the quicker to test for.
 
 
 class Results(dict[str, Any]):
@@ -25,12 +23,12 @@ class Results(dict[str, Any]):
         return self[name] if name in self else default  # noqa: SIM401 (this is get)
 
 
-class Names:
+class Names(native.NamedCall):
     """The keys of a Model or a Stream. Its outputs get aliases as keys if the inputs had them."""
 
     def __init__(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
         self._inputs, (names, aliases) = _keys(inputs), _keys(outputs)
-        # A call of a small model takes microseconds, so all that can be is prepared.
+        self._results_type = Results
         self._spellings = [
             (given, keys, dict(zip(others, keys, strict=True)) if keys != others else {})
             for given, keys, others in zip(
@@ -38,13 +36,14 @@ class Names:
             )
         ]
 
-    def run(self, call: Callable[..., Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
-        if not isinstance(inputs, _MAPPINGS):
+    def _as_dict(self, inputs: object) -> dict[str, Any]:
+        if not isinstance(inputs, Mapping):
             raise TypeError(
                 f"run takes a dict with the keys {self._inputs[0]}; call the model on arrays"
             )
-        if (results := native.run_by_name(call, inputs, self._spellings, Results)) is not None:
-            return results
+        return dict(inputs)
+
+    def _refuse(self, inputs: dict[str, Any]) -> NoReturn:
         names, aliases = self._inputs
         signature = f", or {aliases} by its signature" * (aliases != names)
         raise ValueError(f"the model's inputs are {names}{signature}, got {list(inputs)}")

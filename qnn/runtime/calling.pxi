@@ -1,5 +1,8 @@
 # The steady-state calls of models and operators, in which each Python frame would show.
 
+from cpython.dict cimport PyDict_SetItem
+
+
 cdef class ModelCall:
     """The base of Model, which supplies `_first_call` and `_wrapped`."""
 
@@ -10,7 +13,10 @@ cdef class ModelCall:
 
     def __call__(self, *inputs):
         cdef tuple arrays, results
-        key, arrays = describe(inputs, None)
+        if len(inputs) == 1 and cnp.PyArray_Check(inputs[0]):  # what `describe` would give
+            key, arrays = (True, layout_key(inputs[0])), inputs
+        else:
+            key, arrays = describe(inputs, None)
         if self._settings and len(arrays) > max(self._settings):
             key = with_settings(key, arrays, self._settings)
         program = (<dict>self._shortcuts).get(key)
@@ -26,23 +32,31 @@ cdef class ModelCall:
         return results[0] if len(results) == 1 else results
 
 
-def run_by_name(call, inputs, list spellings, type results_type):
-    """The loop of model/names.py's `run`. Return None if `inputs` fit none of the spellings."""
-    cdef list order, keys
-    cdef dict other_names
-    for order, keys, other_names in spellings:
-        arguments = [inputs[name] for name in order if name in inputs]
-        if len(inputs) == len(arguments) == len(order):
-            break
-    else:
-        return None
-    values = call(*arguments)
-    results = results_type.__new__(results_type) if other_names else {}
-    if other_names:
-        results.other_names = other_names
-    for index in range(len(keys)):
-        results[keys[index]] = values if len(keys) == 1 else values[index]
-    return results
+cdef class NamedCall:
+    """The base of Names, which supplies `_as_dict` and `_refuse`."""
+
+    cdef public list _spellings  # the names of the inputs, those of the outputs, and their others
+    cdef public type _results_type
+
+    def run(self, call, inputs):
+        cdef list order, keys
+        cdef dict other_names
+        cdef Py_ssize_t index
+        if type(inputs) is not dict:
+            inputs = self._as_dict(inputs)
+        for order, keys, other_names in self._spellings:
+            arguments = [(<dict>inputs)[name] for name in order if name in <dict>inputs]
+            if len(<dict>inputs) == len(arguments) == len(order):
+                break
+        else:
+            self._refuse(inputs)
+        values = call(*arguments)
+        named = self._results_type.__new__(self._results_type) if other_names else {}
+        if other_names:
+            named.other_names = other_names
+        for index in range(len(keys)):
+            PyDict_SetItem(named, keys[index], values if len(keys) == 1 else (<tuple?>values)[index])
+        return named
 
 
 cdef class OperatorCall:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from qnn import QTensor, ops
+from qnn.kernels.matrix import direct
 from qnn.kernels.winograd import winograd
 from tests.support import reference
 from tests.support.layers import VIEWS, Numbers, assert_same, with_real_result
@@ -28,6 +29,7 @@ SPREADS = {
 
 @pytest.fixture(autouse=True)
 def uses_the_tile_where_there_is_one(isa, monkeypatch, planned_kernels):
+    monkeypatch.setattr(direct, "FEWEST_SPLIT_PRODUCTS", 0)
     monkeypatch.setattr(winograd, "estimate", lambda *_: (np.inf, 0, 0))
     yield
     assert any("small" in name for name in planned_kernels) == (isa in WITHOUT_DOT_PRODUCTS)
@@ -106,6 +108,15 @@ def test_long_spans_on_both_sides_of_int16(zero_point, bits):
     weights = np.random.default_rng(0).choice(np.int8([low, high]), (48, 1104))
     weights[0], weights[1] = low, high
     values = (values.reshape(-1, 1104) + zero_point).clip(0, 255).astype(np.uint8)
+    check_sums(exact_linear(weights), values, zero_point, weights)
+
+
+@pytest.mark.parametrize("rows", [1, 11, 12, 17, 50])
+@pytest.mark.parametrize("zero_point", [0, 255])
+def test_rows_of_words_with_extreme_weights(rows, zero_point):
+    rng = np.random.default_rng(0)
+    weights = rng.choice(np.int8([-128, 127]), (135, 72))
+    values = rng.choice(np.uint8([0, 255, 255 - zero_point]), (rows, 72))
     check_sums(exact_linear(weights), values, zero_point, weights)
 
 

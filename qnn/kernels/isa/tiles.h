@@ -105,6 +105,8 @@ typedef struct {
   // the one `depth` before it is. Each two such groups of a run are stored as one, twice as
   // deep. Patches are multiplied one at a time.
   bool joins_groups;
+  // A call with one row and no patches may take the columns of several consecutive panels.
+  bool joins_panels;
   bool rectifies;
   int multiply_adds_per_cycle;  // the peak, for choosing between algorithms
   // Optional: whether half of this CPU's vector pipes only add.

@@ -48,7 +48,7 @@ cdef extern from "kernels/isa/tiles.h" nogil:
     ctypedef struct qnn_gemm_kernel:
         void (*run)(const qnn_gemm_args*) noexcept nogil
         int rows, columns, lanes, depth, centre, multiply_adds_per_cycle
-        bint joins_groups, rectifies
+        bint joins_groups, joins_panels, rectifies
         bint (*has_spare_adders)() noexcept nogil
         void (*split)(const qnn_gemm_args*) noexcept nogil
 

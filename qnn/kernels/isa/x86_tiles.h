@@ -52,8 +52,8 @@ QNN_INLINE void store_pixels(uint8_t *output, ptrdiff_t stride, ptrdiff_t pixels
 // ports of 64 bytes or three of 32.
 #define PORTS (VNNI || VECTOR_BYTES == 64 ? 2 : 3)
 #define GEMM_PANEL                                                                   \
-  .columns = GEMM_VECTORS * LANES, .lanes = LANES, .has_spare_adders = SPARE_ADDERS, \
-  .rectifies = true
+  .columns = PANEL_COLUMNS, .lanes = LANES, .has_spare_adders = SPARE_ADDERS, \
+  .joins_panels = true, .rectifies = true
 #if VNNI
 #define BYTE_DEPTHWISE depthwise_bytes
 #define SMALL_GEMM NULL

@@ -20,6 +20,9 @@ cdef class ConvolutionStep(PanelStep):
         self.table(&self.arguments.patch_offsets, patch_offsets, np.intp)
         self.set(&self.reach, reach)
         self.types, self.kinds = ".B", 1
+        self.joins_panels = (
+            self.tile != NULL and self.tile.joins_panels and not self.patch_starts
+            and self.panels[self.panel_count - 1].input_offset == 0)
         self.input_size = 2 if self.tile == &self.kernels.gemm[<int>QNN_WORDS] else 1
 
     def set_blocks(self, rows, block_bytes):

@@ -26,7 +26,9 @@ FEWEST_ROWS, MOST_ROWS = 2 * ROW_UNIT, 64 * ROW_UNIT
 CYCLES_PER_OUTPUT = 0.2
 # Skipping the padding takes a run for each tap and more, smaller tiles.
 SHORTEST_SKIP, SMALLEST_SKIP_SHARE, MOST_SKIPPING_PIXELS = 64, 0.04, 4096
-FEWEST_SPLIT_COLUMNS, SHORTEST_SPLIT_ROW = 48, 32  # less does not repay the copy
+# Fewer columns, or fewer products beyond those that pay for a row's setup, do not repay the copy.
+FEWEST_SPLIT_COLUMNS, FEWEST_SPLIT_PRODUCTS, SPLIT_SETUP_INPUTS = 48, 3072, 16
+SHORTEST_SPLIT_ROW = 32
 LONGEST_SPLIT_ROW = 1 << 17  # within the limit of isa/tiles.h, with padding
 MOST_SPAN_PADDING = 1.125
 UNSIGNED_ZERO_POINT = 16  # up to this, inputs are smaller as they are than as signed bytes
@@ -130,7 +132,9 @@ def suits_small_inputs(isa: native.InstructionSet, weights: Weights, groups: int
     if tile is None or groups > 1 or len(weights) < FEWEST_SPLIT_COLUMNS:
         return False
     fills_spans = round_up(inputs, tile.depth) <= MOST_SPAN_PADDING * inputs
-    return fills_spans and SHORTEST_SPLIT_ROW <= weights.shape[1] * inputs <= LONGEST_SPLIT_ROW
+    length = weights.shape[1] * inputs
+    repays = (length - SPLIT_SETUP_INPUTS) * len(weights) >= FEWEST_SPLIT_PRODUCTS
+    return fills_spans and repays and SHORTEST_SPLIT_ROW <= length <= LONGEST_SPLIT_ROW
 
 
 def small_centre(weights: Weights, zero_point: int) -> int | None:

@@ -34,6 +34,7 @@ cdef class PanelStep(Step):
     cdef Loop loop
     cdef Costs costs
     cdef ptrdiff_t panel_count, rows, block_rows, row_unit, channels
+    cdef bint joins_panels  # whether `multiply` takes consecutive panels as one, for a single row
 
     def __init__(self, isa, matrix, requantization, shape, strides, blocks, costs):
         """`blocks` is the most rows in one, and the multiple at which they are cut."""
@@ -116,6 +117,8 @@ cdef class PanelStep(Step):
         cdef ptrdiff_t previous, number
         cdef ptrdiff_t piece = qnn_tickets_take(tickets) if tickets else 0
         cdef Span own, unfinished
+        cdef const Panel* panel
+        cdef Panel joined
         while piece < blocks * width:
             number = 0 if piece < width else piece // width  # a division shows in a small layer
             own = share(height, self.row_unit, number, blocks)  # equal: each reads all the weights
@@ -126,9 +129,12 @@ cdef class PanelStep(Step):
             # Followers prefer long runs of channels, so they wait while the panels are consecutive.
             unfinished.begin = unfinished.end = panels.begin + piece - number * width
             while True:
+                panel = self.panels + unfinished.end
                 unfinished.end += 1
-                self.multiply(context, block, &self.panels[unfinished.end - 1],
-                              unfinished.end == panels.end)
+                if height == 1 and self.joins_panels and not tickets:
+                    joined, unfinished.end, piece = panel[0], panels.end, width - 1
+                    joined.columns, panel = self.channels_of(panels).end - joined.channel, &joined
+                self.multiply(context, block, panel, unfinished.end == panels.end)
                 previous, piece = piece, qnn_tickets_take(tickets) if tickets else piece + 1
                 if piece != previous + 1 or unfinished.end == panels.end:
                     break

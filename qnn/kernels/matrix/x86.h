@@ -177,7 +177,7 @@ QNN_INLINE void gemm_panel(const qnn_gemm_args *shared, const int vectors, const
   static __attribute__((noinline)) void name##_##vectors(const qnn_gemm_args *args) { \
     if (vectors <= GEMM_VECTORS) panel(args, vectors, ##__VA_ARGS__);                 \
   }
-#define GEMM(name, ...)                                                                     \
+#define WIDTHS(name, ...)                                                                   \
   PANEL(name, 1, __VA_ARGS__)                                                               \
   PANEL(name, 2, __VA_ARGS__)                                                               \
   PANEL(name, 3, __VA_ARGS__)                                                               \
@@ -185,6 +185,32 @@ QNN_INLINE void gemm_panel(const qnn_gemm_args *shared, const int vectors, const
     static void (*const by_width[])(const qnn_gemm_args *) = {name##_1, name##_2, name##_3, \
                                                               name##_4};                    \
     by_width[(args->columns - 1) / LANES](args);                                            \
+  }
+
+#define PANEL_COLUMNS (GEMM_VECTORS * LANES)
+
+QNN_INLINE void pass_panel(qnn_gemm_args *args) {
+  args->weights += args->run_count * args->run_bytes * PANEL_COLUMNS;
+  args->output += PANEL_COLUMNS * result_bytes(args->requantization.result);
+  args->requantization.bias += PANEL_COLUMNS, args->requantization.multiplier += PANEL_COLUMNS;
+}
+
+// The same for a tile that `joins_panels`. One row times one panel is as quick as a call's setup.
+#define GEMM(name, panel, ...)                                                  \
+  WIDTHS(name##_panel, panel, __VA_ARGS__)                                      \
+  static __attribute__((noinline)) void name##_row(const qnn_gemm_args *args) { \
+    qnn_gemm_args own = *args;                                                  \
+    ptrdiff_t left = own.columns;                                               \
+    own.rows = 1, own.columns = PANEL_COLUMNS, own.next_bytes = 0;              \
+    own.patch_starts = NULL;                                                    \
+    for (; left >= PANEL_COLUMNS; left -= PANEL_COLUMNS, pass_panel(&own))      \
+      panel(&own, GEMM_VECTORS, __VA_ARGS__);                                   \
+    if (!left) return;                                                          \
+    qnn_gemm_args rest = own; /* so that `own` stays in registers */            \
+    rest.columns = left, name##_panel(&rest);                                   \
+  }                                                                             \
+  static void name(const qnn_gemm_args *args) {                                 \
+    (args->columns > PANEL_COLUMNS ? name##_row : name##_panel)(args);          \
   }
 
 #if VNNI

@@ -87,7 +87,7 @@ QNN_INLINE void paired_panel(const qnn_gemm_args *shared, const int vectors) {
   FINISH_ROWS(row, args.rows, paired_tile(&args, row, &ahead, height, vectors));
 }
 
-GEMM(gemm_paired, paired_panel)
+WIDTHS(gemm_paired, paired_panel)
 
 static void gemm_paired_words(const qnn_gemm_args *args) {
   (args->paired_bytes ? gemm_paired : gemm_words)(args);

@@ -52,7 +52,7 @@ QNN_INLINE void shallow_panel(const qnn_gemm_args *args, const int vectors) {
   if (rest.rows) gemm_bytes(&rest);
 }
 
-GEMM(gemm_shallow, shallow_panel)
+WIDTHS(gemm_shallow, shallow_panel)
 
 static void gemm_any_bytes(const qnn_gemm_args *args) {
   const bool plain = !args->patch_starts && result_bytes(args->requantization.result) == 1;

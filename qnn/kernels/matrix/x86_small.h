@@ -161,7 +161,7 @@ QNN_INLINE void small_tile(const qnn_gemm_args *args, const split_block *block, 
                            const int vectors, const bool is_signed, const bool is_wide) {
   const ptrdiff_t own = args->split.first_row + first, pitch = block->pitch;
   vec acc[SMALL_ROWS][GEMM_VECTORS];
-  uint64_t cuts = 0;
+  uint64_t cuts = rows == 1 ? ALL_CUTS : 0;  // one row waits for its weights anyway
   QNN_UNROLL for (int r = 0; r < rows; r++) {
     const split_row *row = block->rows + own + r;
     cuts |= row->cuts;
@@ -290,7 +290,7 @@ QNN_INLINE void small_panel(const qnn_gemm_args *shared, const int vectors, cons
 
 GEMM(gemm_small_unsigned, small_panel, false)
 GEMM(gemm_small_signed, small_panel, true)
-GEMM(gemm_widened, widened_panel)
+WIDTHS(gemm_widened, widened_panel)
 
 static void gemm_small(const qnn_gemm_args *args) {
   const split_block *const block = (const split_block *)args->split.memory;

@@ -53,7 +53,7 @@ QNN_INLINE split_block lay_out_block(const qnn_gemm_args *args) {
   split_block block = {.pitch = args->run_count * args->run_bytes};
   const ptrdiff_t bytes = (args->rows * block.pitch + 95) & -64;  // stores overrun by a vector
   block.widened = (vec *)(args->split.memory + 128);
-  block.products = (uint8_t *)block.widened + 2 * block.pitch * GEMM_VECTORS * LANES;
+  block.products = (uint8_t *)block.widened + 2 * block.pitch * PANEL_COLUMNS;
   block.copy = block.products + (args->rows + 1) * GEMM_VECTORS * VECTOR_BYTES;
   block.odd = block.copy + bytes;
   block.excesses = (split_excess *)(block.odd + bytes);

@@ -51,7 +51,7 @@ QNN_INLINE void store_pixels(uint8_t *output, ptrdiff_t stride, ptrdiff_t pixels
 // Two dot products a cycle with VNNI. Without it one takes two instructions, on two
 // ports of 64 bytes or three of 32.
 #define PORTS (VNNI || VECTOR_BYTES == 64 ? 2 : 3)
-#define GEMM_PANEL                                                                   \
+#define GEMM_PANEL                                                            \
   .columns = PANEL_COLUMNS, .lanes = LANES, .has_spare_adders = SPARE_ADDERS, \
   .joins_panels = true, .rectifies = true
 #if VNNI

@@ -153,7 +153,7 @@ QNN_INLINE void multiply_chunk(vec acc[][GEMM_VECTORS], small_cursor *at, const 
     pass_bytes(at, CHUNK_BYTES / 2, rows, vectors);
   }
   _Pragma("GCC unroll 1") for (; at->input != end; pass_bytes(at, QNN_SPAN_BYTES, rows, vectors))
-    multiply_small(acc, at->input, pitch, at->weights, rows, vectors, is_signed);
+      multiply_small(acc, at->input, pitch, at->weights, rows, vectors, is_signed);
 }
 
 QNN_INLINE void small_tile(const qnn_gemm_args *args, const split_block *block, ptrdiff_t first,

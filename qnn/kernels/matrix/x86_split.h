@@ -5,7 +5,7 @@
 // than the tile can afford, the remaining rows are copied as words instead.
 // Where neighbouring spans are small together, the tile takes them as one.
 
-#define LOW_BITS 3  // leaves at most 31 of a byte, and four of those are small
+#define LOW_BITS 3               // leaves at most 31 of a byte, and four of those are small
 #define FEWEST_WIDENING_ROWS 12  // fewer rows of words widen their weights in every tile
 #define CHUNKS_PER_DENSE_EXCESS 5
 #define MOST_ROWS_ON_CREDIT 8
@@ -88,7 +88,8 @@ QNN_INLINE void append_excesses(excess_list *list, unsigned groups) {
 
 // What the tile's lanes of 16 bits take in, for a group and for spans of two, four and eight.
 QNN_INLINE void sum_spans(__m256i sums[4], __m256i bytes, const bool is_signed) {
-  if (is_signed) bytes |= Y(cmpgt_epi8)(Y(setzero_si256)(), bytes);  // beyond int8, so over any limit
+  if (is_signed)
+    bytes |= Y(cmpgt_epi8)(Y(setzero_si256)(), bytes);  // beyond int8, so over any limit
   sums[0] = Y(maddubs_epi16)(bytes, Y(set1_epi8)(1));
   sums[1] = Y(add_epi16)(sums[0], Y(shuffle_epi32)(sums[0], _MM_SHUFFLE(2, 3, 0, 1)));
   sums[2] = Y(add_epi16)(sums[1], Y(shuffle_epi32)(sums[1], _MM_SHUFFLE(1, 0, 3, 2)));

@@ -422,13 +422,11 @@ class SoftmaxStep(LoopStep):
 class QuantizeRowsStep(LoopStep):
     def __init__(self, isa: InstructionSet, length: int) -> None: ...
 
-PIECE_OF_RANGE: int
+class RangeStep(RowStep):
+    def __init__(self, isa: InstructionSet, size: int, length: int) -> None: ...
 
-class RangesStep(Step):
-    def __init__(self, isa: InstructionSet, size: int) -> None: ...
-
-class QuantizeTensorStep(Step):
-    def __init__(self, isa: InstructionSet, size: int) -> None: ...
+class QuantizeSamplesStep(Step):
+    def __init__(self, isa: InstructionSet, count: int, length: int, is_onnx: bool) -> None: ...
 
 UNSCALED: int
 SCALED_IN_TURN: int

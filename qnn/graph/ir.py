@@ -7,6 +7,7 @@ These operations are qnn's own:
 
     Linear(x, weight, bias?)          x @ weight.T + bias on the last axis; weight is (out, in)
     DynamicLinear(x, weight, bias?)   the same, with each row of x quantized by its own range
+    DynamicConv(x, weight, bias?)     Conv, with each sample of x quantized by its own range
     AdaptiveAveragePool(x)            attribute output_size, as in PyTorch
     FitFrame(x)                       uint8 NHWC frames, resized to `size` by `fit`, on `fill`
     Require(value, condition)         value, or an error with the attribute `message`

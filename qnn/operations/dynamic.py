@@ -1,8 +1,8 @@
 """Products of integers whose input's range is known only at run time.
 
-DynamicLinear finds a range for each row. ONNX files spell one for the whole tensor as
-DynamicQuantizeLinear, MatMulInteger or ConvInteger, Cast, Mul and Add, of which the last four run
-as one step. Layers that read the same input, as query, key and value do, are one product.
+DynamicLinear finds a range for each row, and DynamicConv for each sample. ONNX files spell one for
+the whole tensor as DynamicQuantizeLinear, MatMulInteger or ConvInteger, Cast, Mul and Add, of which
+the last four run as one step. Layers on one input, such as query, key and value, are one product.
 """
 
 import contextlib
@@ -14,16 +14,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qnn.arrays import Array
+from qnn.arrays import Array, ceil_div
 from qnn.graph.ir import Node
-from qnn.kernels.convolution.geometry import Geometry
 from qnn.kernels.dynamic.product import NO_WINDOW, DynamicFilter, Scaling
-from qnn.kernels.dynamic.ranges import Ranged, emit_quantize_rows, emit_quantize_tensor
+from qnn.kernels.dynamic.ranges import (
+    Ranged,
+    emit_quantize_rows,
+    emit_quantize_samples,
+    emit_quantize_tensor,
+)
+from qnn.kernels.rows.arithmetic import emit_all, emit_binary
+from qnn.kernels.rows.maps import emit_cast
 from qnn.operations import linear
 from qnn.operations.affine import as_affine
 from qnn.operations.convolution import checked_window, conv, convolved_shape, geometry_of
+from qnn.operations.float_layers import emit_matmul
 from qnn.operations.quantization import quantize_linear, spread
-from qnn.operations.record import Operation
+from qnn.operations.record import Operation, first_axis
 from qnn.operations.site import Input, Native, Site, Surroundings, Unsupported
 from qnn.operations.windows import channels_first, channels_last
 from qnn.runtime import native
@@ -31,6 +38,12 @@ from qnn.runtime.schedule import Schedule
 from qnn.runtime.view import FLOAT32, INT8, INT32, UINT8, View
 from qnn.shapes.geometry import Ints, SlidingAttribute
 from qnn.tensor import QTensor
+
+RANKS = {  # of the weights
+    **dict.fromkeys(("DynamicLinear", "MatMulInteger"), (2,)),
+    **dict.fromkeys(("DynamicConv", "ConvInteger"), (3, 4, 5)),
+}
+EXACT_TERMS = 256  # so many products of two differences of bytes have a sum that float32 holds
 
 
 def dynamic_quantize_linear(x: Array) -> tuple[Array, Array, Array]:
@@ -92,11 +105,14 @@ def _inputs(site: Site, count: int) -> list[Any]:
     return [site.graph.inputs.get(site.node.input(index)) for index in range(count)]
 
 
-def _row_layer(site: Site) -> _Layer:
-    _, weight, bias = _inputs(site, 3)
-    if weight.ndim != 2:
+def _float_layer(site: Site) -> _Layer:
+    x, weight, bias = _inputs(site, 3)
+    if x.dtype != FLOAT32:
+        raise Unsupported(f"its input is {x.dtype}")
+    if weight.ndim not in RANKS[site.node.op]:
         raise ValueError(f"its weight has shape {weight.shape}")
     q = linear.per_output_channel(linear.integer_weight(weight))
+    q = q.transpose(0, *range(2, q.ndim), 1)
     linear.check_bias(addend := linear.constant_bias(site, bias), q)
     real = addend.dequantize() if isinstance(addend, QTensor) else addend
     zeros = np.zeros(q.shape[0])
@@ -112,7 +128,7 @@ def _integer_layer(site: Site) -> _Layer:
         raise Unsupported("its input has more than one zero point")
     if values is None or not weight.is_bytes or not values.size:
         raise Unsupported("its weight is not an 8-bit constant")
-    if values.ndim not in ((2,) if is_matrix else (3, 4, 5)):
+    if values.ndim not in RANKS[site.node.op]:
         raise Unsupported(f"its weight has {values.ndim} dimensions")
     offsets = graph.constant(zero_point) if zero_point else np.zeros((), values.dtype)
     if offsets is None or offsets.ndim > 1 or offsets.dtype != values.dtype:
@@ -160,12 +176,14 @@ def _with_siblings(site: Site, read: Callable[[Site], _Layer]) -> list[_Layer]:
     return layers
 
 
-def _pack(site: Site, layers: Sequence[_Layer], geometry: Geometry = NO_WINDOW) -> DynamicFilter:
-    if packed := site.graph.packed.get(site.node.inputs[1]):
+def _pack(site: Site, layers: Sequence[_Layer]) -> DynamicFilter:
+    node, weight = site.node, site.graph.inputs[site.node.inputs[1]]
+    if packed := site.graph.packed.get(weight.name):
         return packed  # type: ignore[no-any-return]
+    geometry = geometry_of(node, weight.shape) if weight.ndim > 2 else NO_WINDOW
     names = tuple(each.nodes[0].inputs[1::2] for each in layers)
     return site.graph.once(
-        (site.node.op, names, geometry),
+        (node.op, names, geometry),
         lambda: DynamicFilter([each.weight for each in layers], geometry),
     )
 
@@ -181,10 +199,9 @@ def _all_nodes(layers: Sequence[_Layer]) -> tuple[Node, ...]:
 
 
 def _matrix_product(
-    packed: DynamicFilter, kind: int, layers: Sequence[_Layer], ranged: Callable[..., Ranged]
+    layers: Sequence[_Layer], packed: DynamicFilter, scaling: Scaling, ranged: Callable[..., Ranged]
 ) -> Callable[..., tuple[View, ...]]:
     """Return an emit function. `ranged` takes its arguments, with the input as a matrix."""
-    scaling = _scaling(kind, layers)
     edges = list(itertools.accumulate((len(each.bias) for each in layers), initial=0))
 
     def emit(schedule: Schedule, x: View, *ranges: View | None) -> tuple[View, ...]:
@@ -201,13 +218,26 @@ def _matrix_product(
     return emit
 
 
-def _prepare_rows(site: Site, x: Input, *constants: Input | None) -> Native:
-    if x.dtype != FLOAT32:
-        raise Unsupported(f"its input is {x.dtype}")
-    layers = _with_siblings(site, _row_layer)
-    if (packed := _pack(site, layers)).may_wrap:
+def _convolution(
+    node: Node, packed: DynamicFilter, scaling: Scaling, ranged: Callable[..., Ranged]
+) -> Callable[..., View]:
+    def emit(schedule: Schedule, x: View, *ranges: View | None) -> View:
+        window = checked_window(node, x, packed.geometry, packed.shape[-1])
+        images, pixels = ranged(schedule, channels_last(x), *ranges), (x.shape[0], *window.output)
+        return channels_first(packed.emit(schedule, images, window.pads, pixels, scaling))
+
+    return emit
+
+
+def _prepare_floats(site: Site, x: Input, weight: Input, *bias: Any, **attrs: Any) -> Native:
+    is_matrix = site.node.op == "DynamicLinear"
+    layers = _with_siblings(site, _float_layer) if is_matrix else [_float_layer(site)]
+    packed, scaling = _pack(site, layers), _scaling(native.SCALED_IN_TURN, layers)
+    if packed.may_wrap:
         raise Unsupported("its sums may wrap")
-    emit = _matrix_product(packed, native.SCALED_IN_TURN, layers, emit_quantize_rows)
+    if not is_matrix:
+        return Native(_convolution(site.node, packed, scaling, emit_quantize_samples), (x,))
+    emit = _matrix_product(layers, packed, scaling, emit_quantize_rows)
     return Native(emit, (x,), nodes=_all_nodes(layers))
 
 
@@ -224,22 +254,48 @@ def _given_range(
 def _prepare_integers(
     site: Site, x: Input, weight: Input, zero_point: Input | None = None, *others: Any, **attrs: Any
 ) -> Native:
-    node, is_matrix = site.node, site.node.op == "MatMulInteger"
+    is_matrix = site.node.op == "MatMulInteger"
     layers = _with_siblings(site, _integer_layer) if is_matrix else [_integer_layer(site)]
-    scale = site.graph.inputs.get(layers[0].input_scale)
-    kind = native.SCALED_AT_ONCE if scale else native.UNSCALED
-    if is_matrix:
-        emit = _matrix_product(_pack(site, layers), kind, layers, _given_range)
-        return Native(emit, (x, scale, zero_point), nodes=_all_nodes(layers))
-    packed, scaling = _pack(site, layers, geometry_of(node, weight.shape)), _scaling(kind, layers)
+    scale, packed = site.graph.inputs.get(layers[0].input_scale), _pack(site, layers)
+    scaling = _scaling(native.SCALED_AT_ONCE if scale else native.UNSCALED, layers)
+    emit: Callable[..., Any] = (
+        _matrix_product(layers, packed, scaling, _given_range)
+        if is_matrix
+        else _convolution(site.node, packed, scaling, _given_range)
+    )
+    return Native(emit, (x, scale, zero_point), nodes=_all_nodes(layers))
 
-    def convolve(schedule: Schedule, x: View, *ranges: Any) -> View:
-        window = checked_window(node, x, packed.geometry, packed.shape[-1])
-        image, pixels = _given_range(schedule, channels_last(x), *ranges), window.output
-        y = packed.emit(schedule, image, window.pads, (x.shape[0], *pixels), scaling)
-        return channels_first(y)
 
-    return Native(convolve, (x, scale, zero_point), nodes=layers[0].nodes)
+def _emit_centred(schedule: Schedule, x: View, zero_point: View | None, is_left: bool) -> View:
+    x = emit_cast(schedule, x, FLOAT32)
+    if zero_point is None:
+        return x
+    if zero_point.ndim == 1:
+        shape = () if zero_point.size == 1 else (zero_point.size, 1)[: 1 + is_left]
+        zero_point = schedule.reshape(zero_point, shape)
+    return emit_binary(schedule, "subtract", x, emit_cast(schedule, zero_point, FLOAT32))
+
+
+def _prepare_any_matrices(site: Site, a: Input, b: Input, *zero_points: Input | None) -> Native:
+    """Where there is no weight to pack, as in attention, float tiles give the exact sums too."""
+    if not all(x.is_bytes for x in (a, b, *zero_points) if x):
+        raise Unsupported("its inputs are not 8-bit")
+    cast = site.graph.only_reader(site.node, "Cast")
+    cast = cast if cast and site.graph.inputs[cast.output].dtype == FLOAT32 else None
+
+    def emit(schedule: Schedule, a: View, b: View, a_zero: Any = None, b_zero: Any = None) -> View:
+        a, b = _emit_centred(schedule, a, a_zero, True), _emit_centred(schedule, b, b_zero, False)
+        count = int(ceil_div(a.shape[-1], EXACT_TERMS)) if a.ndim and b.ndim else 1
+        if count < 2 or a.shape[-1] != b.shape[-min(b.ndim, 2)]:  # a misfit is refused there
+            return emit_cast(schedule, emit_matmul(schedule, a, b), FLOAT32 if cast else INT32)
+        left, right, parts = (slice(None),) * (a.ndim - 1), (slice(None),) * (b.ndim - 2), []
+        for first in range(0, count * EXACT_TERMS, EXACT_TERMS):
+            some = slice(first, first + EXACT_TERMS)
+            part = emit_matmul(schedule, a[(*left, some)], b[(*right, some)])
+            parts.append(emit_cast(schedule, part, INT32))
+        return emit_cast(schedule, emit_all(schedule, "add", *parts), FLOAT32 if cast else INT32)
+
+    return Native(emit, (a, b, *zero_points), nodes=(site.node, cast) if cast else ())
 
 
 def _prepare_range(site: Site, x: Input) -> Native:
@@ -250,8 +306,9 @@ def _prepare_range(site: Site, x: Input) -> Native:
 
 OPERATIONS = {
     "ConvInteger": Operation(conv_integer, convolved_shape, (INT32,), integer=_prepare_integers),
+    "DynamicConv": Operation(conv, convolved_shape, axes=first_axis, floating=_prepare_floats),
     "DynamicLinear": Operation(
-        linear.linear, linear.linear_shape, axes=linear.linear_axes, floating=_prepare_rows
+        linear.linear, linear.linear_shape, axes=linear.linear_axes, floating=_prepare_floats
     ),
     "DynamicQuantizeLinear": Operation(
         dynamic_quantize_linear,
@@ -261,6 +318,10 @@ OPERATIONS = {
         floating=_prepare_range,
     ),
     "MatMulInteger": Operation(
-        matmul_integer, linear.product_shape, (INT32,), integer=_prepare_integers
+        matmul_integer,
+        linear.product_shape,
+        (INT32,),
+        integer=_prepare_integers,
+        floating=_prepare_any_matrices,
     ),
 }

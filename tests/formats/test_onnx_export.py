@@ -139,6 +139,18 @@ def test_dynamic_linear_layers_load_back_as_they_were(shape, tmp_path):
     assert decibels(reloaded, theirs) > 35
 
 
+def test_a_dynamic_convolution_loads_back_as_it_was(tmp_path):
+    def build(add, x):
+        integers = bytes_(6, 4, 3, dtype=np.int8)
+        weight = add("DequantizeLinear", integers, abs(floats(6)) / 100, axis=0)
+        return add("DynamicConv", x, weight, floats(6), pads=(1, 1))
+
+    model, x = float_model(build, x=("n", 4, 9)), floats(2, 4, 9)
+    theirs, reloaded = exported(model, x, tmp_path)
+    np.testing.assert_array_equal(reloaded, model(x))
+    assert decibels(reloaded, theirs) > 35
+
+
 def test_the_weights_of_integer_products_are_unsigned_too(tmp_path):
     def build(add, x):
         steps = add("QuantizeLinear", x, np.float32(0.01), np.uint8(128))

@@ -143,6 +143,21 @@ def test_sparse_weights():
     check(file)
 
 
+@pytest.mark.parametrize(("inputs", "op"), [(4, "Conv"), (16, "DynamicConv")])
+def test_hybrid_convolution_with_a_long_sum_runs_on_integers(inputs, op):
+    file, weights = TFLiteFile(), random_values((7, 3, 3, inputs), "int8")
+    constants = file.constant(weights, np.full(7, 0.01)), random_values((7,))
+    options = {"strideH": 1, "strideW": 2}
+    file.op(
+        "CONV_2D", [file.input((2, 5, 6, inputs)), *constants], file.output(), "Conv2D", **options
+    )
+    x = random_values((2, 5, 6, inputs))
+    step = np.abs(x).max() / 127  # each side errs by half of it at most, and at random
+    model = check(file, x, atol=3 * step * 0.01 * np.linalg.norm(np.float32(weights[0])))
+    assert op in {node.op for node in model.graph.nodes}
+    assert model.exact
+
+
 def test_hybrid_layer_quantizes_its_input_as_it_runs():
     file, weights = TFLiteFile(), random_values((7, 16), "int8")
     inputs = [file.input((1, 16)), file.constant(weights, 0.01), random_values((7,))]

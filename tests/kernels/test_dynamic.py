@@ -89,8 +89,7 @@ def test_query_key_and_value_are_one_step(inputs, outputs, form, isa):
     feeds = with_outliers(2, 31, inputs), floats(1, 1, inputs), np.abs(floats(1, 9, inputs))
     odd = np.full((1, 2, inputs), np.inf, np.float32), floats(2, 0, inputs)
     kernels = check(graph, *feeds, *odd)
-    assert [name.split("_")[0] for name in kernels[:3]] == ["range", "quantize", "gemm"]
-    assert set(kernels[3:]) == {"copy"}
+    assert [name[:4] for name in kernels if name != "copy"] == ["rang", "quan", "gemm"]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +109,7 @@ def test_convolution(shape, weight, attrs, isa):
     constants = bytes_(*weight), np.uint8(120), np.float32(0.01), bias
     y = product(graph, "ConvInteger", ranged, *constants, **attrs)
     kernels = check(finish(graph, graph.add("Relu", y)), floats(*shape), with_outliers(*shape))
-    assert not {"multiply", "add"} & {part for name in kernels for part in name.split("+")}
+    assert not {"multiply", "add"} & {part for name in kernels for part in name.split(" + ")}
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
@@ -125,6 +124,32 @@ def test_bare_sums(dtype, given, isa):
     assert_same_bytes(found, expected)
 
 
+@pytest.mark.parametrize("terms", [0, 5, 256, 700])
+def test_two_activations(terms, isa):
+    a, b = bytes_(2, 3, terms), bytes_(2, terms, 4, dtype=np.int8)
+    a[0, 0], b[0, :, 0] = 255, 127  # the largest sum
+    for zero_points in ((), (np.uint8(0), np.int8([-128])), (bytes_(3), bytes_(4, dtype=np.int8))):
+        inputs = [Fed(np.asarray(x)) for x in (a, b, *zero_points)]
+        assert_same_bytes(natively("MatMulInteger", *inputs), in_numpy("MatMulInteger", *inputs))
+    graph = float_input(2)
+    values, _, zero_point = graph.add_many("DynamicQuantizeLinear", 3, "x", name="q")
+    other = graph.add("Transpose", values, perm=(1, 0))
+    sums = graph.add("MatMulInteger", values, other, zero_point, zero_point)
+    check(finish(graph, graph.add("Cast", sums, to=1)), np.abs(floats(3, terms)) + 9)
+
+
+def test_a_range_is_found_by_the_step_that_makes_the_floats(isa):
+    graph, y = float_input(2), "x"
+    for inputs, outputs in ((40, 200), (200, 3)):
+        ranged = graph.add_many("DynamicQuantizeLinear", 3, y, name="q")
+        weight = bytes_(inputs, outputs, dtype=np.int8)
+        y = graph.add(
+            "Relu", product(graph, "MatMulInteger", ranged, weight, np.int8(0), floats(outputs))
+        )
+    kernels = check(finish(graph, y), floats(150, 40), floats(3, 40) / 9)
+    assert sum(name.startswith("gemm") and name.endswith("range") for name in kernels) == 1
+
+
 def test_sums_that_others_read_stay_integers():
     graph = float_input(2)
     ranged = graph.add_many("DynamicQuantizeLinear", 3, "x", name="q")
@@ -132,10 +157,10 @@ def test_sums_that_others_read_stay_integers():
     check(finish(graph, y, graph.nodes[2].output), floats(3, 9))
 
 
-def row_layer(graph, weight):
+def row_layer(graph, weight, op="DynamicLinear", **attrs):
     parameters = np.float32(weight.scale), np.asarray(weight.zero_point, weight.dtype)
     real = graph.add("DequantizeLinear", weight.values, *parameters, axis=0)
-    return graph.add("DynamicLinear", "x", real)
+    return graph.add(op, "x", real, **attrs)
 
 
 def test_layers_by_rows_share_their_ranges_and_their_product(isa):
@@ -158,3 +183,21 @@ def test_a_layer_does_not_join_one_of_another_branch():
     model = qnn.Model(finish(graph, graph.add("If", "taken", *layers)))
     for taken, weight in zip((True, False), weights, strict=True):
         assert_same_bytes(model(x, np.array(taken)), ops.DynamicLinear(weight)(x))
+
+
+@pytest.mark.parametrize("attrs", [{}, {"pads": (1, 2, 0, 1), "strides": (2, 1)}])
+def test_a_convolution_has_a_range_for_each_sample(attrs, isa):
+    weight = qnn.QTensor(bytes_(50, 16, 3, 2, dtype=np.int8), np.abs(floats(50)), 0, 0)
+    graph, x = float_input(4), floats(5, 16, 9, 7)
+    x[1], x[2], x[3, 4, 5, 6], x[4] = x[1] * 1e6, 0, np.inf, np.abs(x[4])
+    finish(graph, row_layer(graph, weight, "DynamicConv", **attrs))
+    found = (model := qnn.Model(graph, strict=True, threads=3))(x)
+    assert_same_bytes(found, np.concatenate([model(sample[None]) for sample in x]))
+    assert np.isnan(found[3]).all()
+    for index in (0, 1, 2, 4):
+        low, high = x[index].min(initial=0), x[index].max(initial=0)
+        scale = np.float32((float(high) - float(low)) / 255).clip(np.finfo(np.float32).tiny)
+        zero_point = np.rint(-low / scale)
+        steps = (np.rint(x[[index]] / scale) + zero_point).clip(0, 255) - zero_point
+        sums = in_numpy("Conv", np.float64(steps), np.float64(weight.values), **attrs)[0]
+        assert_same_bytes(found[index], np.float32(sums) * weight.scale[:, None, None] * scale + 0)

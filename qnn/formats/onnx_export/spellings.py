@@ -10,7 +10,7 @@ from string import ascii_lowercase
 import numpy as np
 
 from qnn.formats.onnx_export.frames import spell_fit_frame
-from qnn.formats.onnx_import.quantized import DYNAMIC_LINEAR
+from qnn.formats.onnx_import.quantized import DYNAMIC_CONV, DYNAMIC_LINEAR
 from qnn.graph.inference import Types
 from qnn.graph.ir import Graph, Node
 from qnn.operations import evaluate
@@ -65,6 +65,10 @@ def _dynamic_linear(graph: Graph, node: Node, rank: int | None) -> None:
     for index, step in enumerate(graph.nodes[start:], start):
         if step.op in ("Gemm", "MatMul", "Add"):
             graph.nodes[index] = replace(step, attrs={**step.attrs, "doc_string": DYNAMIC_LINEAR})
+
+
+def _dynamic_conv(graph: Graph, node: Node, rank: int | None) -> None:
+    graph.nodes.append(replace(node, op="Conv", attrs={**node.attrs, "doc_string": DYNAMIC_CONV}))
 
 
 def _swish(graph: Graph, node: Node, rank: int | None) -> None:
@@ -209,6 +213,7 @@ _SPELLINGS: dict[str, Callable[[Graph, Node, int | None], None]] = {
     "Attention": _attention,
     "ConstantOfShape": _constant_of_shape,
     "DequantizeLinear": _dequantize,
+    "DynamicConv": _dynamic_conv,
     "DynamicLinear": _dynamic_linear,
     "FitFrame": spell_fit_frame,
     "Linear": _linear,

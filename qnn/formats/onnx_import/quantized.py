@@ -182,6 +182,7 @@ def _matmul_bits(node: OnnxOp) -> None:
 
 DYNAMIC_LINEAR = "qnn: part of a DynamicLinear"
 """The note on the Gemm, or the MatMul and the Add, as which qnn exports that layer."""
+DYNAMIC_CONV = "qnn: a DynamicConv"
 
 
 def dynamic_linear(node: OnnxOp) -> None:

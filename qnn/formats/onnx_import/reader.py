@@ -32,7 +32,14 @@ from qnn.operations import MISFITS, MOVEMENT, OPERATIONS, tflite
 protobuf = import_extra("google.protobuf.message", "onnx")
 
 _MAX_NESTING = 32
-_NOT_IN_ONNX = {"AdaptiveAveragePool", "DynamicLinear", "FitFrame", "Linear", "Require"}
+_NOT_IN_ONNX = {
+    "AdaptiveAveragePool",
+    "DynamicConv",
+    "DynamicLinear",
+    "FitFrame",
+    "Linear",
+    "Require",
+}
 _NOT_IN_ONNX |= set(tflite.OPERATIONS)
 
 CONVERTERS = Translators[Converter](
@@ -224,6 +231,8 @@ class OnnxBuilder(GraphBuilder):
             return self._add_branches(node, scope)
         if source.doc_string == quantized.DYNAMIC_LINEAR and node.op in ("Add", "Gemm", "MatMul"):
             return quantized.dynamic_linear(node)
+        if source.doc_string == quantized.DYNAMIC_CONV and node.op == "Conv":
+            return node.finish("DynamicConv", *node.inputs, **node.attrs)
         if node.op == "Cast" and _text(source.doc_string).startswith(operators.FIT_FRAME):
             return operators.fit_frame(node, source.doc_string)
         return CONVERTERS[_kind(source)](node)

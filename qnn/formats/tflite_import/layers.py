@@ -1,5 +1,6 @@
 """Layers with weights or windows. ONNX wants their channels first, so Transposes wrap them."""
 
+import math
 import struct
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from qnn.formats.builder import channels_last
 from qnn.formats.tflite_import.builder import TFLiteBuilder, translates
 from qnn.formats.tflite_import.schema import QUANT_SPEC, Tensor, TFLiteOp, raw_field, tflite
 
+SHORTEST_DYNAMIC_SUM = 64  # a shorter one is as fast in float, and more accurate
 POOLS = {"MAX_POOL_2D": "MaxPool", "AVERAGE_POOL_2D": "AveragePool", "L2_POOL_2D": "AveragePool"}
 
 
@@ -35,6 +37,12 @@ def _bias(b: TFLiteBuilder, bias: Tensor | None, x: Tensor, weights: Tensor) -> 
         data = b.constant(bias).reshape(-1)
         bias = replace(bias, data=data, scale=scale, zero_point=np.zeros_like(scale, bias.dtype))
     return [b.real(bias)]
+
+
+def _is_hybrid(x: Tensor, weights: Tensor) -> bool:
+    """Whether LiteRT quantizes a layer's input by the range that it finds at run time."""
+    is_bytes = weights.dtype == np.int8 and weights.data is not None and not weights.block_size
+    return is_bytes and x.dtype == np.float32
 
 
 def _per_axis(op: TFLiteOp, field: str, axes: Sequence[str]) -> tuple[int, ...]:
@@ -69,8 +77,9 @@ def convolution(b: TFLiteBuilder, op: TFLiteOp) -> None:
         groups = weights.shape[-1] // op.option("DepthMultiplier")
     else:
         groups = 1
+    is_long = groups == 1 and group_inputs * math.prod(kernel) >= SHORTEST_DYNAMIC_SUM
     y = b.add(
-        "Conv",
+        "DynamicConv" if is_long and _is_hybrid(x, weights) else "Conv",
         b.channels_first(x, len(order)),
         b.real(weights, order),
         *_bias(b, op.optional(2), x, weights),
@@ -136,10 +145,8 @@ def _transposed_to_any_size(
 def _linear(
     b: TFLiteBuilder, op: TFLiteOp, x: str, weights: Tensor, order: tuple[int, int]
 ) -> None:
-    hybrid = op[0].dtype == np.float32 and weights.dtype == np.int8 and weights.data is not None
-    hybrid = hybrid and not weights.block_size
     inputs = x, b.real(weights, order), *_bias(b, op.optional(2), op[0], weights)
-    b.finish(op, b.add("DynamicLinear" if hybrid else "Linear", *inputs))
+    b.finish(op, b.add("DynamicLinear" if _is_hybrid(op[0], weights) else "Linear", *inputs))
 
 
 @translates("FULLY_CONNECTED")

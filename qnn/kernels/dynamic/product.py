@@ -41,13 +41,20 @@ def _joined(weights: Sequence[QTensor]) -> QTensor:
     return QTensor(np.concatenate([each.values for each in weights]), 1.0, zero_points, 0)
 
 
-def _padded(schedule: Schedule, x: View, padding: Pairs, zero_point: View) -> View:
-    """Surround an image, channels last, with a byte that only a run knows."""
+def _spread(schedule: Schedule, ranges: View, shape: Shape) -> View:
+    """Repeat a scalar, or a vector over the first axis, to this shape."""
+    column = schedule.reshape(ranges, ranges.shape + (1,) * (len(shape) - ranges.ndim))
+    return column.broadcast_to(shape)
+
+
+def _padded(schedule: Schedule, x: View, padding: Pairs, zero_points: View) -> View:
+    """Surround images, channels last, with bytes that only a run knows."""
     if not sum(map(sum, padding)):
         return x
     sizes = list(zip(x.shape[1:-1], padding, strict=True))
     result = schedule.new_like(x, (x.shape[0], *(n + sum(pair) for n, pair in sizes), x.shape[-1]))
-    pixel, inside = schedule.copy(zero_point.broadcast_to(x.shape[-1:])), [slice(None)]
+    pixel = _spread(schedule, zero_points, (x.shape[0], *(1 for _ in sizes), x.shape[-1]))
+    pixel, inside = schedule.copy(pixel), [slice(None)]
     for size, (before, _) in sizes:
         for border in (slice(before), slice(before + size, None)):
             target = result[(*inside, border)]
@@ -74,15 +81,19 @@ class DynamicFilter:
     def emit(
         self, schedule: Schedule, x: Ranged, padding: Pairs, pixels: Shape, scaling: Scaling
     ) -> View:
-        """Return a result of shape (*pixels, out). Only rows can have ranges of their own."""
+        """Return a result of shape (*pixels, out)."""
         dtype = INT32 if scaling.kind == native.UNSCALED else FLOAT32
         result = schedule.new((*pixels, self.shape[0]), dtype)
-        if result.size:
-            values = _padded(schedule, x.values, padding, x.zero_points)
-            ranges = (x.zero_points, x.scales) if x.scales else (x.zero_points,)
-            step = self._direct.emit(
-                schedule, values, ((0, 0),) * len(padding), result, self._bare, ranges
-            )
-            assert isinstance(step, native.DynamicStep)
-            step.set_scaling(scaling.kind, x.zero_points.ndim, self._sums, *scaling[1:])
+        if not result.size:
+            return result
+        values = _padded(schedule, x.values, padding, x.zero_points)
+        ranges = [x.zero_points, x.scales] if x.scales else [x.zero_points]
+        by_pixel = bool(x.zero_points.ndim and (len(pixels) == 1 or pixels[0] > 1))
+        if by_pixel and len(pixels) > 1:
+            ranges = [schedule.copy(_spread(schedule, each, pixels)) for each in ranges]
+        step = self._direct.emit(
+            schedule, values, ((0, 0),) * len(padding), result, self._bare, tuple(ranges)
+        )
+        assert isinstance(step, native.DynamicStep)
+        step.set_scaling(scaling.kind, by_pixel, self._sums, *scaling[1:])
         return result

@@ -1,15 +1,17 @@
-# Quantizing floats by their own range: that of each row, or that of a whole tensor.
+# Quantizing floats by their own range: that of each row, of each sample or of a whole tensor.
 #
-# The operands of both kinds are the bytes, their scales, their zero points, and the floats.
+# The operands of the steps that quantize are the bytes, their scales, their zero points, and the floats.
 
 from libc.float cimport FLT_MAX, FLT_MIN
 from libc.math cimport NAN
 
-cdef enum:
-    RANGE_PIECE = 4096  # floats; they stay in L1 between the search and the rounding
-    RANGED_TOGETHER = 8  # rows, so that one's divisions overlap the search in the next
+cdef extern from "kernels/dynamic/ranges.h" nogil:
+    void qnn_raise_to(uint32_t*, uint32_t)
 
-PIECE_OF_RANGE = RANGE_PIECE
+cdef enum:
+    # Rows are taken a few at a time, so that one's divisions overlap the search in the next.
+    RANGED_ROWS = 8
+    RANGED_FLOATS = 4096  # they stay in L1 between the search and the rounding
 
 
 cdef inline qnn_affine centred_grid(float low, float scale) noexcept nogil:
@@ -19,8 +21,20 @@ cdef inline qnn_affine centred_grid(float low, float scale) noexcept nogil:
     return qnn_affine(scale, <uint8_t><int>steps, 0)
 
 
+cdef inline qnn_affine own_grid(const float* bounds) noexcept nogil:
+    """That of DynamicLinear and DynamicConv. NaN or infinity gives the scale NaN."""
+    cdef float scale = <float>((<double>bounds[1] - <double>bounds[0]) / 255)
+    return centred_grid(bounds[0], max(scale, FLT_MIN) if scale <= FLT_MAX else <float>NAN)
+
+
+cdef inline qnn_affine onnx_grid(const float* bounds) noexcept nogil:
+    """That of DynamicQuantizeLinear. Only zeros, or a NaN, give the scale 1."""
+    cdef float width = bounds[1] - bounds[0]
+    return centred_grid(bounds[0], width / <float>255) if width > 0 else qnn_affine(1, 0, 0)
+
+
 cdef class QuantizeRowsStep(LoopStep):
-    """The nest is over rows. One that holds NaN or infinity gets the scale NaN."""
+    """The nest is over rows."""
 
     cdef ptrdiff_t length
 
@@ -34,17 +48,14 @@ cdef class QuantizeRowsStep(LoopStep):
         cdef uint8_t* zero_points = self.operand_at(context, at, 2)
         cdef const uint8_t* input = self.operand_at(context, at, 3)
         cdef ptrdiff_t row, rows, length = self.length, stride = self.loop.strides[0][3]
-        cdef ptrdiff_t together = min(1 + RANGE_PIECE // length, <ptrdiff_t>RANGED_TOGETHER)
-        cdef qnn_affine grids[RANGED_TOGETHER]
+        cdef ptrdiff_t together = min(1 + RANGED_FLOATS // length, <ptrdiff_t>RANGED_ROWS)
+        cdef qnn_affine grids[RANGED_ROWS]
         cdef float bounds[2]
-        cdef float scale
         while count:
             rows = min(count, together)
             for row in range(rows):
                 self.kernels.float_range(bounds, input + row * stride, length)
-                scale = <float>((<double>bounds[1] - <double>bounds[0]) / 255)
-                grids[row] = centred_grid(
-                    bounds[0], max(scale, FLT_MIN) if scale <= FLT_MAX else <float>NAN)
+                grids[row] = own_grid(bounds)
             for row in range(rows):
                 self.kernels.quantize(output, input, NULL, length, &grids[row])
                 scales[row], zero_points[row] = grids[row].scale, grids[row].zero_point
@@ -52,46 +63,55 @@ cdef class QuantizeRowsStep(LoopStep):
             scales, zero_points, count = scales + rows, zero_points + rows, count - rows
 
 
-cdef class RangesStep(Step):
-    """Write the lowest and the highest of each piece of some contiguous floats."""
+cdef class RangeStep(RowStep):
+    """Widen the bounds of each `length` floats. It can follow the step that makes them.
 
-    cdef ptrdiff_t size
+    The output starts as zeros. As unsigned words, both of `float_range`'s bounds only grow.
+    """
 
-    def __init__(self, isa, size):
-        self.set(&self.size, size)
-        self.types = "ff"
+    cdef ptrdiff_t length
+
+    def __init__(self, isa, size, length):
+        self.cover(size, (0, 4))
+        self.set(&self.length, length)
+        self.types = ".f"
+
+    cdef void apply(self, uint8_t** at, ptrdiff_t start, ptrdiff_t count) noexcept nogil:
+        cdef ptrdiff_t sample = 0 if start < self.length else start // self.length, done = 0, part
+        cdef uint32_t found[2]
+        while done < count:
+            part = min(count - done, (sample + 1) * self.length - start - done)
+            self.kernels.float_range(<float*>found, at[1] + 4 * done, part)
+            qnn_raise_to(<uint32_t*>at[0] + 2 * sample, found[0])
+            qnn_raise_to(<uint32_t*>at[0] + 2 * sample + 1, found[1])
+            sample, done = sample + 1, done + part
+
+
+cdef class QuantizeSamplesStep(Step):
+    """Quantize `count` times `length` floats. A last operand holds what a RangeStep has found."""
+
+    cdef ptrdiff_t count, length
+    cdef bint is_onnx
+
+    def __init__(self, isa, count, length, is_onnx):
+        self.set(&self.count, count)
+        self.set(&self.length, length)
+        self.is_onnx, self.types = is_onnx, "BfBf"
 
     cdef void run(self, const Context* context) noexcept nogil:
-        cdef Span mine = share(self.size, RANGE_PIECE, context.thread, context.team)
-        while mine.begin < mine.end:
-            self.kernels.float_range(
-                <float*>self.operand(context, 0) + mine.begin // RANGE_PIECE * 2,
-                self.operand(context, 1) + 4 * mine.begin,
-                min(mine.end - mine.begin, <ptrdiff_t>RANGE_PIECE))
-            mine.begin += RANGE_PIECE
-
-
-cdef class QuantizeTensorStep(Step):
-    """ONNX's DynamicQuantizeLinear. A last operand holds what a RangesStep has found."""
-
-    cdef ptrdiff_t size
-
-    def __init__(self, isa, size):
-        self.set(&self.size, size)
-        self.types = "BfBff"
-
-    cdef void run(self, const Context* context) noexcept nogil:
-        cdef Span mine = share(self.size, RANGE_PIECE, context.thread, context.team)
-        cdef float bounds[2]
-        self.kernels.float_range(
-            bounds, self.operand(context, 4), 2 * ceil_div(self.size, RANGE_PIECE))
-        cdef float width = bounds[1] - bounds[0]
-        cdef qnn_affine grid = centred_grid(bounds[0], width / <float>255)
-        if not width > 0:  # only zeros, or a NaN
-            grid = qnn_affine(1, 0, 0)
-        self.kernels.quantize(
-            self.operand(context, 0) + mine.begin, self.operand(context, 3) + 4 * mine.begin, NULL,
-            mine.end - mine.begin, &grid)
-        if context.thread == 0:
-            memcpy(self.operand(context, 1), &grid.scale, 4)
-            self.operand(context, 2)[0] = grid.zero_point
+        cdef Span mine = share(self.count * self.length, 256, context.thread, context.team)
+        cdef const float* bounds
+        cdef ptrdiff_t sample, begin, end
+        cdef qnn_affine grid
+        for sample in range(self.count):
+            bounds = <float*>self.operand(context, 4) + 2 * sample
+            grid = onnx_grid(bounds) if self.is_onnx else own_grid(bounds)
+            begin = max(mine.begin, sample * self.length)
+            end = min(mine.end, (sample + 1) * self.length)
+            if begin < end:
+                self.kernels.quantize(
+                    self.operand(context, 0) + begin, self.operand(context, 3) + 4 * begin, NULL,
+                    end - begin, &grid)
+            if context.thread == 0:
+                memcpy(self.operand(context, 1) + 4 * sample, &grid.scale, 4)
+                self.operand(context, 2)[sample] = grid.zero_point

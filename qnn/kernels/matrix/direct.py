@@ -21,6 +21,7 @@ from qnn.runtime.view import View, loop_nest
 # Small weights stay in L2 while a block of pixels that fits L1 meets every panel. Large ones are
 # read once for each block, so their blocks grow to a share of L2.
 SMALL_WEIGHTS, SMALL_BLOCK, LARGE_BLOCK = 256 << 10, 16 << 10, 256 << 10
+BLOCK_OF_SUMS = 128 << 10  # a DynamicStep should find them in L2 when it scales them
 ROW_UNIT = 24  # a multiple of the tiles' heights
 FEWEST_ROWS, MOST_ROWS = 2 * ROW_UNIT, 64 * ROW_UNIT
 CYCLES_PER_OUTPUT = 0.2
@@ -237,6 +238,8 @@ class Direct:
         shape, strides = pixel_nest(self.geometry, x, result)
         copied = self.taps_per_output if matrix.element == native.SMALL_BYTES else x.shape[-1]
         rows = block_rows(matrix.data.size, matrix.itemsize * copied, math.prod(shape))
+        if ranges:
+            rows = least(rows, round_up(ceil_div(BLOCK_OF_SUMS, 4 * len(self.sums)), FEWEST_ROWS))
         cycles = self.cycles(result)
         costs = (cycles, matrix.data.size / BYTES_PER_CYCLE, 2 * x.size / BYTES_PER_CYCLE)
         tile = matrix.tile

@@ -90,6 +90,7 @@ cdef class RowStep(Step):
             self.parameters = self.keep(np.frombuffer(parameters, np.uint8).copy(), np.uint8)
 
     def cover(self, size, itemsizes):
+        """An output of itemsize 0 is one place, which all blocks add to."""
         cdef int index
         self.set(&self.size, size)
         self.block = TILE_BYTES // max(itemsizes) // CACHE_LINE * CACHE_LINE
@@ -139,11 +140,11 @@ cdef class RowStep(Step):
     cdef inline ptrdiff_t unaligned(self, const Context* context, ptrdiff_t start) noexcept nogil:
         """Return after how many elements no store of the chain's result straddles cache lines."""
         cdef void* last = <void*>self
-        while (<RowStep>last).follower:
+        while (<RowStep>last).follower and (<RowStep>(<RowStep>last).follower).routes[0].itemsize:
             last = (<RowStep>last).follower
         cdef ptrdiff_t size = (<RowStep>last).routes[0].itemsize
         cdef uint8_t* output = (<RowStep>last).operand(context, 0) + start * size
-        return <ptrdiff_t>(-<uintptr_t>output % CACHE_LINE) // size
+        return <ptrdiff_t>(-<uintptr_t>output % CACHE_LINE) // size if size else 0
 
     cdef inline void run_block(self, const Context* context, uint8_t* tiles, ptrdiff_t start,
                                ptrdiff_t count) noexcept nogil:
@@ -163,6 +164,9 @@ cdef class RowStep(Step):
                 at[index] = gather_block(
                     self.kernels, route, self.operand(context, index),
                     tiles + (PASSING_TILES + index - 1) * TILE_PITCH, start, count)
+        self.apply(at, start, count)
+
+    cdef void apply(self, uint8_t** at, ptrdiff_t start, ptrdiff_t count) noexcept nogil:
         self.kernel(at[0], at[1], at[2], count, at[3])
 
 

@@ -1,5 +1,30 @@
-// The end of a dynamic product; scaling.h has the formulas. It builds on rows/float_math.h.
+// What comes before and after the tiles of a dynamic product. It builds on rows/float_math.h.
 
+static inline floats lower(floats a, floats b) { return lesser(a, b); }
+static inline floats higher(floats a, floats b) { return greater(a, b); }
+
+static void float_range(float *range, const uint8_t *input, ptrdiff_t count) {
+  float_group low, high;
+  QNN_UNROLL for (int v = 0; v < GROUP_VECTORS; v++)
+    low[v] = splat(-0.f), high[v] = splat(0);
+  lane_mask nans = first_lanes(0);
+  // The zeros that fill a last vector change nothing.
+  FOR_EACH_VECTOR(count, 4 * FLOAT_LANES, {
+    floats x[4];
+    QNN_UNROLL for (int v = 0; v < 4; v++) {
+      const ptrdiff_t first = v * FLOAT_LANES;
+      x[v] = n > first ? load_some(input + 4 * (i + first), at_most(n - first, FLOAT_LANES))
+                       : splat(0);
+    }
+    nans = with_nans(with_nans(nans, x[0], x[1]), x[2], x[3]);
+    low[0] = lesser(lesser(lesser(x[0], x[1]), lesser(x[2], x[3])), low[0]);
+    high[0] = greater(greater(greater(x[0], x[1]), greater(x[2], x[3])), high[0]);
+  })
+  range[0] = fold_group(low, lower);
+  range[1] = any_lane(nans) ? NOT_A_NUMBER : fold_group(high, higher);
+}
+
+// scaling.h has the formulas.
 QNN_INLINE void scale_rows(const qnn_scaling_args args, const qnn_scaling scaling,
                            const bool is_centred) {
   for (ptrdiff_t row = 0; row < args.rows; row++) {

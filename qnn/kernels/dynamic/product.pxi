@@ -32,9 +32,11 @@ cdef class DynamicStep(ConvolutionStep):
         cdef qnn_scaling_args some = self.scaling
         cdef ptrdiff_t row = block.first, end = block.first + block.rows
         some.columns = channels.end - channels.begin
-        some.weight_sums = NULL if self.tile.split else some.weight_sums + channels.begin
+        some.weight_sums += channels.begin
         some.weight_scales += channels.begin
         some.bias += channels.begin
+        if self.tile.split:
+            some.weight_sums = NULL
         some.rows = ceil_div(SCALED_TOGETHER, 4 * some.columns)
         while row < end:
             some.rows = min(some.rows, end - row)

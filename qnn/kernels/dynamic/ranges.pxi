@@ -1,6 +1,6 @@
 # Quantizing floats by their own range: that of each row, of each sample or of a whole tensor.
 #
-# The operands of the steps that quantize are the bytes, their scales, their zero points, and the floats.
+# A step that quantizes has as operands the bytes, their scales, their zero points and the floats.
 
 from libc.float cimport FLT_MAX, FLT_MIN
 from libc.math cimport NAN

@@ -10,6 +10,7 @@ void FLOAT_ENTRY(rows)(qnn_kernels *table) {
 #define ENTER(name, types) table->name = name##_row;
   QNN_FLOAT_MAPS(ENTER)
   QNN_FLOAT_REDUCERS(ENTER)
+  table->float_range = float_range;
   table->scale_sums = scale_sums;
   table->fill_runs = fill_runs;
   table->transpose_words = transpose_words;

@@ -120,7 +120,7 @@ typedef struct {
                      ptrdiff_t count, const qnn_average *);
   // Where each of consecutive rows first has its maximum. The input has QNN_SPARE_BYTES after it.
   void (*arg_max)(int64_t *output, const uint8_t *input, ptrdiff_t rows, ptrdiff_t count);
-  // Write the lowest and the highest of some floats and 0. A NaN makes one of the two NaN.
+  // Write the lowest and the highest of some floats, -0 and +0. A NaN makes the highest NaN.
   void (*float_range)(float *range, const uint8_t *input, ptrdiff_t count);
   void (*scale_sums)(const qnn_scaling_args *);
   qnn_row_kernel widen;  // uint8 to int16; no parameters

@@ -143,7 +143,6 @@ const qnn_kernels qnn_portable = {
     .blend_pixels = blend_pixels,
     .blend_rows = blend_rows,
     .arg_max = arg_max,
-    .float_range = float_range,
     .multiply = multiply,
     .prelu = prelu,
     .scale_and_shift = scale_and_shift,

@@ -98,19 +98,6 @@ static void dequantize_channels(uint8_t *output, const uint8_t *a, const uint8_t
   }
 }
 
-// Positive floats are ordered as their bits are as int32, negative ones against them as uint32.
-static void float_range(float *range, const uint8_t *input, ptrdiff_t count) {
-  uint32_t lowest = 0x80000000;
-  int32_t highest = 0;
-  for (ptrdiff_t i = 0; i < count; i++) {
-    const int32_t bits = ((const unaligned_int32 *)input)[i];
-    lowest = (uint32_t)bits > lowest ? (uint32_t)bits : lowest;
-    highest = bits > highest ? bits : highest;
-  }
-  memcpy(range, &lowest, 4);
-  memcpy(range + 1, &highest, 4);
-}
-
 QNN_INLINE ptrdiff_t find_maximum(const uint8_t *input, ptrdiff_t count) {
   uint8_t highest = 0;
   for (ptrdiff_t i = 0; i < count; i++) highest = input[i] > highest ? input[i] : highest;

@@ -12,7 +12,7 @@ from tests.support.vnni_emulation import emulate, emulated_isas
 # `pytest --hypothesis-profile=thorough` tries many more examples, and new ones each time.
 trials.register_profile(
     "seeded",
-    max_examples=12 if SANITIZED else 40,
+    max_examples=40,
     derandomize=True,
     database=None,
     deadline=None,
@@ -21,7 +21,7 @@ trials.register_profile(
 trials.register_profile(
     "thorough", trials.get_profile("seeded"), max_examples=600, derandomize=False
 )
-trials.register_profile("brief", trials.get_profile("seeded"), max_examples=5)
+trials.register_profile("brief", trials.get_profile("seeded"), max_examples=10)  # where tests are slow
 trials.load_profile("seeded")
 
 if SANITIZED:

@@ -10,7 +10,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 # Each CPU is listed with the instruction set that qnn must choose on it. They differ only in their
-# tiles, so the kernels without weights are tested on one.
+# integer tiles, so all other kernels are tested on one.
 case ${MACHINE:-$([ "$(uname -m)" = aarch64 ] && echo x86_64 || echo aarch64)} in
   aarch64)
     machine=aarch64 debian=arm64 others_on=cortex-a72:neon
@@ -88,7 +88,7 @@ test_on() {
   export QEMU_CPU=${1%:*}
   local isa=${1#*:}
   "$work/python" -c "import qnn; assert qnn.isa() == '$isa', f'qnn chose {qnn.isa()}, not $isa'"
-  "$work/python" -m pytest -q --import-mode=append -p no:cacheprovider \
+  "$work/python" -m pytest -q --import-mode=append -p no:cacheprovider --hypothesis-profile=brief \
     -k "$isa or not (portable or neon or avx)" "${@:2}" | sed -u "s/^/$QEMU_CPU: /"
 }
 
@@ -99,9 +99,9 @@ if [ ! -e "$work/python" ]; then
 fi
 build_extension
 
-tiles=(tests/kernels/test_{every_cpu,convolution,winograd,layer_cases}.py)
-others=(tests/kernels/test_float_layers.py
-  tests/ops/test_{elementwise,pooling,row_operators,movement}.py tests/test_tensor.py)
+tiles=(tests/kernels/test_{every_cpu,convolution,winograd,layer_cases,dynamic,guard_pages}.py)
+others=(tests/kernels "${tiles[@]/#/--ignore=}" tests/runtime/test_float_mode.py
+  tests/ops/test_{elementwise,pooling,row_operators,movement,on_floats}.py tests/test_tensor.py)
 runs=()
 for cpu in ${CPUS:-$cpus}; do
   test_on "$cpu" "${@:-${tiles[@]}}" &

@@ -8,7 +8,6 @@ import pytest
 
 import qnn
 from qnn import ModelError, from_torch
-from qnn.formats.torch_import.translation import RULES, Rule
 from tests.support.pytorch import MARKS, assert_same, check, quantized, torch
 
 nn, F = torch.nn, torch.nn.functional
@@ -221,6 +220,8 @@ def test_eval_mode_is_entered_as_the_module_defines_it():
 
 
 def test_a_wrong_translation_is_refused(monkeypatch):
+    from qnn.formats.torch_import.translation import RULES, Rule  # which imports PyTorch
+
     monkeypatch.setitem(RULES, "aten.add", Rule(lambda b, x, *_: b.add("Neg", b.real(x))))
     with pytest.raises(ModelError, match=r"differs from the module .* at aten\.add in 'add'"):
         from_torch(lambda x: x.relu() + 2, torch.randn(5))

@@ -1,6 +1,6 @@
 """Search a folder of text files by meaning, with an int8 MiniLM.
 
-    pip install ".[onnx]" huggingface_hub tokenizers
+    pip install ".[onnx]" huggingface_hub "tokenizers<1"
     python examples/semantic_search.py notes/ "how do I get to the islands?"
 
 Without a query, it reads one from each line of standard input. It prints the files that fit best,

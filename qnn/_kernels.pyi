@@ -1,4 +1,4 @@
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar, type_check_only
 
 from qnn.arrays import Array, Shape

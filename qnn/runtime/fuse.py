@@ -3,11 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from qnn.runtime import native
 from qnn.runtime.view import Buffer, View, loop_nest
 
 LONGEST_DELAY = 6  # in tasks
+
+
+class ByteMap(NamedTuple):
+    """The arguments of a RowStep whose operands are all bytes."""
+
+    isa: native.InstructionSet
+    kernel: str
+    parameters: bytes
 
 
 @dataclass(eq=False)
@@ -20,6 +29,7 @@ class Task:
     cycles: float
     multiply_adds: int
     takes_followers: bool
+    byte_map: ByteMap | None = None
     followers: list["Task"] = field(default_factory=list)
     homes: dict[Buffer, Buffer] = field(default_factory=dict)
     """The buffers of the chain that need no memory of their own, and those that stand for them."""
@@ -41,7 +51,7 @@ def _buffers(views: Iterable[View]) -> set[Buffer]:
     return {view.buffer for view in views}
 
 
-def _is_flat(view: View, task: Task) -> bool:
+def is_flat(view: View, task: Task) -> bool:
     """Whether an input of a row task holds each element at the place where the output does."""
     shape, (_, strides) = loop_nest(task.output, view)
     return view.fills_buffer and len(shape) == 1 and strides[0] == view.dtype.itemsize
@@ -58,7 +68,7 @@ def _can_follow(task: Task, leader: Task) -> bool:
     own = [view for view in task.inputs if view.buffer in made]
     if not own:  # it may still feed the next link, as the second operand of a sum does
         return task.output.shape == leader.chain[-1].output.shape
-    return all(_is_flat(view, task) for view in own)
+    return all(is_flat(view, task) for view in own)
 
 
 def _connect(leader: Task, users: dict[Buffer, set[Task]]) -> None:

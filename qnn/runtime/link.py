@@ -2,11 +2,14 @@
 
 import functools
 
+from qnn.arrays import Array
 from qnn.runtime import native, settings
-from qnn.runtime.fuse import Task, fuse
+from qnn.runtime.fuse import ByteMap, Task, fuse
+from qnn.runtime.memory import aligned_memory
 from qnn.runtime.schedule import Schedule
 from qnn.runtime.sizes import clamp, most
-from qnn.runtime.view import Buffer
+from qnn.runtime.tables import compose_tables
+from qnn.runtime.view import UINT8, Buffer
 
 # A barrier, and fetching what another core wrote, cost a thread about half of this.
 CYCLES_PER_THREAD = 4_000
@@ -30,10 +33,20 @@ def _share_out(tasks: list[Task]) -> tuple[bool, bool]:
     return total < CYCLES_PER_TEAM, total < len(tasks) * region
 
 
+def _evaluate(byte_map: ByteMap, arrays: tuple[Array, ...]) -> Array:
+    schedule = Schedule(arrays)
+    inputs = [schedule.input() for _ in arrays]
+    result = schedule.new(arrays[0].shape, UINT8)
+    schedule.output(schedule.rows(native.RowStep(*byte_map), byte_map.kernel, result, *inputs))
+    program = Template(schedule, fusion=False).bind(arrays, [], aligned_memory, False)
+    assert program is not None
+    return program(arrays)[0]
+
+
 class Template(native.Template):
     def __init__(self, schedule: Schedule, *, fusion: bool = True) -> None:
         tape, self.results = schedule.tape, schedule.results
-        self.tasks = fuse(schedule.tasks) if fusion else schedule.tasks
+        self.tasks = fuse(compose_tables(schedule.tasks, _evaluate)) if fusion else schedule.tasks
         lives: dict[Buffer, tuple[int, int]] = {}
         operands = []
         for index, task in enumerate(self.tasks):

@@ -9,7 +9,7 @@ import numpy as np
 
 from qnn.arrays import MAX_ELEMENTS, Array, DType, Shape
 from qnn.runtime import native, settings
-from qnn.runtime.fuse import Task
+from qnn.runtime.fuse import ByteMap, Task
 from qnn.runtime.memory import aligned_memory
 from qnn.runtime.sizes import Derived, derive_sizes, most
 from qnn.runtime.view import INT8, UINT8, Buffer, View, dense_strides, loop_nest
@@ -123,6 +123,13 @@ class Schedule:
         self.emit(step, kernel, output, *views, cycles=cycles, takes_followers=True)
         return output
 
+    def byte_rows(self, byte_map: ByteMap, kernel: str, output: View, *inputs: View) -> View:
+        """The same for a step that tables.py may compose with its neighbours."""
+        self.rows(native.RowStep(*byte_map), kernel, output, *inputs)
+        if output.size:
+            self.tasks[-1].byte_map = byte_map
+        return output
+
     def _repeated(self, x: View, more: int) -> Buffer:
         """Continue a constant for each channel, so that a block may start anywhere within it."""
         values = x.buffer.constant
@@ -141,8 +148,7 @@ class Schedule:
     def copy_into(self, target: View, source: View) -> None:
         """Copy between views of equal shape and dtype. Only a fresh target can differ in flip."""
         if target.flipped != source.flipped:
-            flip = native.RowStep(self.isa, "clamp", bytes([128, 0, 255]))
-            self.rows(flip, "flip", target, source)
+            self.byte_rows(ByteMap(self.isa, "clamp", bytes([128, 0, 255])), "flip", target, source)
             return
         shape, strides = loop_nest(target, source)
         itemsize = source.dtype.itemsize

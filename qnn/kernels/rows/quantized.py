@@ -10,6 +10,7 @@ from qnn.arrays import Array
 from qnn.kernels.output import Quantization, as_multiplier
 from qnn.kernels.rows.conversion import emit_quantize
 from qnn.runtime import native, settings
+from qnn.runtime.fuse import ByteMap
 from qnn.runtime.schedule import Schedule
 from qnn.runtime.view import View, loop_nest
 from qnn.shapes.geometry import broadcast_shapes
@@ -38,8 +39,8 @@ def emit_table(schedule: Schedule, x: View, table: Array, output: Quantization) 
         kernel, parameters = "lookup", table[BYTES ^ flip].tobytes()
     elif (low, high) == (0, 255) and x.dtype == output.dtype:
         return x.quantized(output.scale, output.zero_point)
-    step = native.RowStep(schedule.isa, kernel, parameters)
-    return schedule.rows(step, kernel, output.new(schedule, x.shape, x.order), x)
+    result = output.new(schedule, x.shape, x.order)
+    return schedule.byte_rows(ByteMap(schedule.isa, kernel, parameters), kernel, result, x)
 
 
 def emit_requantize(schedule: Schedule, x: View, output: Quantization) -> View:
@@ -70,7 +71,7 @@ def emit_channel_tables(
 
 def _add_step(
     isa: native.InstructionSet, a: View, b: View, ratios: list[float], output: Quantization
-) -> native.RowStep:
+) -> ByteMap:
     """Each ratio of scales becomes an integer over a common power of two."""
     # The margin keeps a ratio just under a power of two from rounding up to it.
     exponent = math.frexp(max(map(abs, ratios)) * (1 + 2**-NARROW_BITS))[1]
@@ -82,7 +83,7 @@ def _add_step(
     zero_point, low, high = output.range
     bias = (zero_point << shift) + (1 << shift >> 1)
     bias -= first * a.unsigned_zero_point + second * b.unsigned_zero_point
-    return native.RowStep(isa, "add", ADD.pack(first, second, bias, shift, low, high))
+    return ByteMap(isa, "add", ADD.pack(first, second, bias, shift, low, high))
 
 
 def emit_arithmetic(schedule: Schedule, op: str, a: View, b: View, output: Quantization) -> View:
@@ -93,11 +94,11 @@ def emit_arithmetic(schedule: Schedule, op: str, a: View, b: View, output: Quant
     if op == "Mul":
         ratio = as_multiplier(a.scale * b.scale / output.scale)
         packed = MULTIPLY.pack(a.unsigned_zero_point, b.unsigned_zero_point, ratio, *output.range)
-        step = native.RowStep(schedule.isa, "multiply", packed)
+        step = ByteMap(schedule.isa, "multiply", packed)
     else:
         ratios = [a.scale / output.scale, (-1 if op == "Sub" else 1) * b.scale / output.scale]
         step = _add_step(schedule.isa, a, b, ratios, output)
-    return schedule.rows(step, op.lower(), output.new(schedule, shape, order), a, b)
+    return schedule.byte_rows(step, op.lower(), output.new(schedule, shape, order), a, b)
 
 
 def _emit_with_floats(

@@ -9,6 +9,7 @@ import qnn
 from qnn import ops
 from qnn.graph.interpreter import run_graph
 from qnn.graph.ir import Graph, TensorInfo
+from qnn.runtime import link
 from tests.support.layers import VIEWS, assert_same, random_bytes, random_weight
 from tests.support.operators import channel_counts, check_everywhere, every_isa, plain
 
@@ -254,6 +255,23 @@ def test_a_chain_of_functions_is_one_table():
     x = net.input(300)
     gate = net.add("Sigmoid", net.add("Mul", x, np.float32(1.702)))
     assert net.kernels(net.check(net.quantized(net.add("Mul", x, gate)), steps=1)) == ["lookup"]
+
+
+@both_dtypes
+@pytest.mark.parametrize("op", ["Mul", "Add", "Sub"])
+@pytest.mark.parametrize("shows_gate", [False, True])
+def test_a_rounded_gate_joins_the_table_unless_it_has_other_readers(
+    dtype, op, shows_gate, monkeypatch
+):
+    net = Net(dtype)
+    x = net.image(40, 5, 7)
+    gate = net.quantized(net.add("Sigmoid", x), 1 / 256, 0)
+    y = net.quantized(net.add(op, net.real(gate, 1 / 256, 0), x))
+    model = net.check(y, *[gate] * shows_gate, steps=1)
+    kernels, joined = " + ".join(net.kernels(model)), model.run(net.feeds)[y]
+    assert (op.lower() in kernels) == shows_gate
+    monkeypatch.setattr(link, "compose_tables", lambda tasks, _: tasks)
+    assert_same(qnn.Model(net.graph).run(net.feeds)[y], joined)
 
 
 def test_dynamic_linear_is_the_operator():

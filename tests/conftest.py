@@ -21,7 +21,9 @@ trials.register_profile(
 trials.register_profile(
     "thorough", trials.get_profile("seeded"), max_examples=600, derandomize=False
 )
-trials.register_profile("brief", trials.get_profile("seeded"), max_examples=10)  # where tests are slow
+trials.register_profile(
+    "brief", trials.get_profile("seeded"), max_examples=10
+)  # where tests are slow
 trials.load_profile("seeded")
 
 if SANITIZED:

@@ -188,6 +188,9 @@ def _prepare_floating(site: Site, x: Input, num_outputs: int = 1, **attrs: Any) 
     if num_outputs > 1:
         raise Unsupported("it returns indices")
     op = site.node.op
+    # Large windows that overlap share most of their rows' maxima.
+    overlap = math.prod(attrs.get("kernel_shape", ())) / math.prod(attrs.get("strides") or ())
+    by_axis = op == "MaxPool" and overlap > 9
 
     def emit(schedule: Schedule, x: View) -> View:
         if not (sizes := x.shape[2:]) or 0 in sizes:
@@ -197,7 +200,8 @@ def _prepare_floating(site: Site, x: Input, num_outputs: int = 1, **attrs: Any) 
             axes = [adaptive_axis(*pair) for pair in zip(sizes, attrs["output_size"], strict=True)]
         else:
             axes = sliding_axes(sizes, pool_window(sizes, attrs), attrs.get("count_include_pad", 0))
-        return channels_first(emit_float_pool(schedule, channels_last(x), axes, op != "MaxPool"))
+        y = emit_float_pool(schedule, channels_last(x), axes, op != "MaxPool", by_axis)
+        return channels_first(y)
 
     return Native(in_float32(emit, float_type(x)), (x,))
 

@@ -195,7 +195,7 @@ class Schedule:
 
     def reshape(self, x: View, shape: Shape) -> View:
         """Reshape as NumPy does. A copy keeps as much of the memory order as it can."""
-        if math.prod(shape) != x.size or min(shape, default=0) < 0:
+        if math.prod(shape) != x.size or any(size < 0 for size in shape):
             raise ValueError(f"cannot reshape {x.shape} to {shape}")
         if (view := x.reshaped(shape)) is None:
             groups = sorted(x.merged_axes(shape), key=lambda g: -min(abs(x.strides[a]) for a in g))

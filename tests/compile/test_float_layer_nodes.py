@@ -182,6 +182,7 @@ POOLS = [
     ("MaxPool", {"kernel_shape": (3, 3), "strides": (2, 2), "pads": (1, 1, 1, 1)}),
     ("MaxPool", {"kernel_shape": (2,), "dilations": (2,), "strides": (3,), "ceil_mode": 1}),
     ("MaxPool", {"kernel_shape": (2, 3, 2), "auto_pad": "SAME_UPPER"}),
+    ("MaxPool", {"kernel_shape": (5, 5), "pads": (2, 2, 2, 2)}),
     ("AveragePool", {"kernel_shape": (2, 2), "strides": (2, 2)}),
     ("AveragePool", {"kernel_shape": (3, 4), "pads": (1, 2, 0, 1), "count_include_pad": 1}),
     ("AveragePool", {"kernel_shape": (3, 2, 2), "pads": (1,) * 6, "dilations": (1, 2, 1)}),

@@ -98,7 +98,7 @@ QNN_INLINE void depthwise_row(const qnn_float_depthwise_args *a, const int taps,
   }
 }
 
-static void float_depthwise(const qnn_float_depthwise_args *arguments) {
+static void depthwise_pixels(const qnn_float_depthwise_args *arguments) {
   const qnn_float_depthwise_args a = *arguments;  // a copy that no store can alias
 #ifndef FLOATS_portable
 #define SHARING(width, step)                                                          \
@@ -111,4 +111,21 @@ static void float_depthwise(const qnn_float_depthwise_args *arguments) {
   SHARING(7, 1);
 #endif
   depthwise_row(&a, 0, 1);
+}
+
+// A dilated row is several interleaved ones without dilation, whose taps can share their loads.
+static void float_depthwise(const qnn_float_depthwise_args *a) {
+  const qnn_axis axis = a->columns;
+  const ptrdiff_t gap = axis.dilation;
+  if (gap == 1 || axis.stride > 1 || a->pixels < gap * TILE_PIXELS / 2) return depthwise_pixels(a);
+  for (ptrdiff_t phase = 0; phase < gap; phase++) {
+    const ptrdiff_t left = a->first + phase - axis.before, start = (left % gap + gap) % gap;
+    qnn_float_depthwise_args own = *a;
+    own.input = (const uint8_t *)((uintptr_t)a->input + start * axis.pitch);
+    own.output += phase * a->output_pitch, own.output_pitch *= gap;
+    own.first = 0, own.pixels = (a->pixels - phase + gap - 1) / gap;
+    own.columns.size = (axis.size - start + gap - 1) / gap;
+    own.columns.dilation = 1, own.columns.before = (start - left) / gap, own.columns.pitch *= gap;
+    depthwise_pixels(&own);
+  }
 }

@@ -17,6 +17,8 @@ from qnn.runtime.sizes import most
 from qnn.runtime.view import FLOAT32, View, loop_nest
 
 WIDEST_VECTOR = 16
+# Threads that divide the channels fetch inputs from each other, and so will the next layer's.
+SHARED_BYTES_PER_CYCLE = 2
 STREAMED_BYTES = 2 << 20  # of input and output; less comes from cache in time
 
 
@@ -118,7 +120,7 @@ class FloatDirect:
         cycles = most(pixels * (matrix.data.size / 4 / multiply_adds_per_cycle(self.isa)), reading)
         cycles += 4 * result.size / BYTES_PER_CYCLE
         rows = direct.block_rows(matrix.data.size, 4 * self.inputs * geometry.groups, pixels)
-        costs = (cycles, reading, 4 * x.size / BYTES_PER_CYCLE)
+        costs = (cycles, reading, 4 * (x.size + result.size) / SHARED_BYTES_PER_CYCLE)
         step = native.FloatConvolutionStep(
             self.isa, matrix, None, shape, strides, (rows, direct.ROW_UNIT), costs
         )

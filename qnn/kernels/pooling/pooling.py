@@ -119,10 +119,12 @@ def emit_pool(
     return result
 
 
-def emit_float_pool(schedule: Schedule, x: View, axes: list[PooledAxis], averages: bool) -> View:
-    """Pool channels-last floats. Beyond two axes, the inner ones go first."""
+def emit_float_pool(
+    schedule: Schedule, x: View, axes: list[PooledAxis], averages: bool, by_axis: bool = False
+) -> View:
+    """Pool channels-last floats. Beyond two axes, or `by_axis`, the inner ones go first."""
     shape = (x.shape[0], *(axis.outputs for axis in axes), x.shape[-1])
-    if len(axes) > 2:
+    if len(axes) > 2 - by_axis:
         planes = schedule.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
         planes = emit_float_pool(schedule, planes, axes[1:], averages)
         lines = schedule.reshape(planes, (*x.shape[:2], math.prod(shape[2:])))

@@ -365,13 +365,14 @@ class RecurrentStep(LoopStep):
         weights: Array,
         gates: int,
         units: int,
-        clips: Sequence[float],
+        cell: Any,
         backward_direction: int,
     ) -> None: ...
     def set_time(
         self, steps: int, history_stride: int, projected_stride: int, given: Sequence[bool]
     ) -> None: ...
 
+class RnnStep(RecurrentStep): ...
 class LstmStep(RecurrentStep): ...
 
 class GruStep(RecurrentStep):

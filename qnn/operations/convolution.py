@@ -14,6 +14,8 @@ from qnn.kernels.convolution.float_transposed import pack_transposed
 from qnn.kernels.convolution.floating import FloatFilter
 from qnn.kernels.convolution.geometry import Geometry
 from qnn.kernels.convolution.transposed import TransposedFilter
+from qnn.kernels.convolution.unpacked import emit_unpacked
+from qnn.kernels.rows.arithmetic import emit_binary
 from qnn.operations import blas
 from qnn.operations.float_layers import float_constant, float_type, fold_layer, in_float32
 from qnn.operations.linear import (
@@ -233,12 +235,31 @@ def _prepare(
     return Native(emit, (x,), held=site.output, nodes=site.with_clamp if site.output else ())
 
 
+def _emit_unpacked(
+    node: Node, schedule: Schedule, x: View, weight: View, bias: View | None
+) -> View:
+    geometry = geometry_of(node, tuple(map(int, weight.shape)))
+    window = checked_window(node, x, geometry, weight.shape[1])
+    if bias and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias must have shape {weight.shape[:1]}, got {bias.shape}")
+    operands = (channels_last(x), channels_last(weight))
+    y = emit_unpacked(schedule, *operands, geometry, window.pads, window.output)
+    return channels_first(emit_binary(schedule, "add", y, bias) if bias else y)
+
+
 def _prepare_floating(
     site: Site, x: Input, weight: Input, bias: Input | None = None, **attrs: Any
 ) -> Native:
     _supports(x, weight)
     node, dtype = site.node, float_type(x, weight, bias)
-    values = float_constant(site, weight, "weight")
+    try:
+        values = float_constant(site, weight, "weight")
+        if bias:
+            float_constant(site, bias, "bias")
+    except Unsupported:
+        if node.op != "Conv" or 0 in weight.shape:
+            raise
+        return Native(in_float32(functools.partial(_emit_unpacked, node), dtype), (x, weight, bias))
     geometry, transposed = geometry_of(node, values.shape), node.op == "ConvTranspose"
     values = channels_last(swap_channels(values, geometry.groups) if transposed else values)
     pack = functools.partial(pack_transposed if transposed else FloatFilter, geometry=geometry)

@@ -2,17 +2,18 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import numpy as np
 
 from qnn.arrays import Array, Shape
-from qnn.kernels.recurrent.recurrent import Recurrent
+from qnn.kernels.recurrent.recurrent import GATES, CellFunctions, Recurrent
 from qnn.kernels.rows.maps import emit_cast
 from qnn.operations import blas, elementwise
 from qnn.operations.float_layers import float_constant, float_type, in_float32
-from qnn.operations.record import Operation, family
+from qnn.operations.record import family
 from qnn.operations.site import Input, Native, Site, Unsupported
 from qnn.runtime.schedule import Schedule
 from qnn.runtime.view import INT32, INT64, View
@@ -183,6 +184,25 @@ def _recurrent_shapes(
     return [(steps, sides, batch, hidden), *[(sides, batch, hidden)] * 2]
 
 
+def _cell_functions(op: str, sides: int, attrs: dict[str, Any]) -> CellFunctions:
+    usual = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}[op]
+    names = [name.lower() for name in attrs.get("activations") or usual * sides]
+    is_hard, rectifies = "hardsigmoid" in names, "relu" in names
+    changes = {"sigmoid": "hardsigmoid"} if is_hard else {}
+    changes |= {"tanh": "relu"} if rectifies else {}
+    slopes, middles = (
+        [*attrs.get(f"activation_{key}", ()), default, default][:sides] if is_hard else [0.0]
+        for key, default in (("alpha", 0.2), ("beta", 0.5))
+    )
+    alike = len(set(slopes)) == len(set(middles)) == 1 and bool(slopes[0]) == is_hard
+    if not alike or names[: len(usual) * sides] != [changes.get(n, n) for n in usual] * sides:
+        raise Unsupported("it has activations of its own")
+    clip, cell_clip = (
+        math.inf if attrs.get(key) is None else attrs[key] for key in ("clip", "cell_clip")
+    )
+    return CellFunctions(clip, cell_clip, slopes[0], middles[0], rectifies)
+
+
 def _prepare(
     site: Site,
     x: Input,
@@ -198,11 +218,9 @@ def _prepare(
     layout: int = 0,
     **attrs: Any,
 ) -> Native:
-    dtype, is_lstm = float_type(x, w, r, bias, initial_h, initial_c), site.node.op == "LSTM"
-    sides, gates = 1 + (direction == "bidirectional"), 3 + is_lstm
-    usual = ["sigmoid", "tanh", "tanh"][: gates - 1] * sides
-    if [name.lower() for name in attrs.get("activations") or usual] != usual:
-        raise Unsupported("it has activations of its own")
+    dtype = float_type(x, w, r, bias, initial_h, initial_c)
+    sides, gates = 1 + (direction == "bidirectional"), GATES[site.node.op]
+    functions = _cell_functions(site.node.op, sides, attrs)
     if attrs.get("input_forget") or (peepholes and float_constant(site, peepholes, "P").any()):
         raise Unsupported("it has peepholes or coupled gates")
     if lengths and lengths.dtype not in (INT32, INT64):
@@ -218,11 +236,8 @@ def _prepare(
         raise ValueError(
             f"hidden_size is {attrs['hidden_size']}, but the weights have {units} units"
         )
-    clips, resets_last = (
-        (attrs.get("clip"), attrs.get("cell_clip")),
-        attrs.get("linear_before_reset"),
-    )
-    layer = Recurrent(weight, recurrence, addend, direction, clips, bool(resets_last))
+    resets_last = bool(attrs.get("linear_before_reset"))
+    layer = Recurrent(weight, recurrence, addend, direction, functions, resets_last)
 
     def laid_out(x: Any) -> Any:
         return x.transpose((1, 0, 2)) if x and layout else x
@@ -235,7 +250,6 @@ def _prepare(
     return Native(in_float32(emit, dtype), (x, lengths, initial_h, initial_c))
 
 
-OPERATIONS = {
-    **family({"GRU": gru, "LSTM": lstm}, shapes=_recurrent_shapes, floating=_prepare),
-    "RNN": Operation(rnn, _recurrent_shapes),
-}
+OPERATIONS = family(
+    {"GRU": gru, "LSTM": lstm, "RNN": rnn}, shapes=_recurrent_shapes, floating=_prepare
+)

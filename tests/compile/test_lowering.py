@@ -286,8 +286,13 @@ def test_dynamic_linear_is_the_operator():
 @pytest.mark.parametrize(
     ("op", "arguments", "attrs", "reason"),
     [
-        ("Resize", ["", np.float32([1, 1, 2, 2])], {"mode": "cubic"}, "cubic"),
-        ("Resize", ["", np.float32([1, 1, 1, 0.5])], {"mode": "linear", "antialias": 1}, "anti"),
+        (
+            "Resize",
+            ["", np.float32([1, 1, 2, 2])],
+            {"coordinate_transformation_mode": "tf_crop_and_resize"},
+            "crops",
+        ),
+        ("LpPool", [], {"kernel_shape": (2, 2)}, "no kernel"),
     ],
 )
 def test_what_no_kernel_covers_runs_in_numpy(op, arguments, attrs, reason):

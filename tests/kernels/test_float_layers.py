@@ -9,7 +9,7 @@ import pytest
 from qnn.kernels.convolution.floating import FloatFilter
 from qnn.kernels.convolution.geometry import Geometry
 from qnn.kernels.matrix.floating import Ending, emit_product
-from qnn.kernels.recurrent.recurrent import Recurrent
+from qnn.kernels.recurrent.recurrent import CellFunctions, Recurrent
 from qnn.operations import recurrent
 from qnn.runtime import settings
 from tests.support.emitted import run_emitted
@@ -164,6 +164,7 @@ def test_product_of_two_activations(everywhere, rows, depth, columns, transposed
 
 
 CELLS = {
+    "rnn": (recurrent.rnn, 1, {}),
     "lstm": (recurrent.lstm, 4, {}),
     "clipped lstm": (recurrent.lstm, 4, {"clip": 1.5, "cell_clip": 0.5}),
     "gru": (recurrent.gru, 3, {"clip": 2.0}),
@@ -181,14 +182,14 @@ def test_recurrent_layer(everywhere, name, layout):
     weights.append(floats(rng, sides, 2 * gates * units))
     x, states = (
         floats(rng, 6, batch, 7),
-        [floats(rng, sides, batch, units) for _ in range(gates - 2)],
+        [floats(rng, sides, batch, units) for _ in range(1 + (gates == 4))],
     )
     lengths = rng.integers(batch == 1, 7, batch, np.int32)
     if batch > 8:
         x = with_specials(rng, x)
 
     def emit(schedule, x, lengths, hidden, cell=None):
-        clips = attrs.get("clip"), attrs.get("cell_clip")
+        clips = CellFunctions(**{key: value for key, value in attrs.items() if "clip" in key})
         layer = Recurrent(*weights, direction, clips, attrs.get("linear_before_reset", 0))
         return list(layer.emit(schedule, x, lengths, hidden, cell))
 

@@ -240,6 +240,7 @@ CASES = {
     "float tail": float_tail,
     "attention": attend,
     "lstm": lambda n: recur(4, n),
+    "rnn": lambda n: recur(1, n),
     "gru": lambda n: recur(3, n),
     "depthwise": lambda n: conv(n, 3, 3, 1, groups=n, padding=n % 2, stride=1 + n % 3 // 2)(
         q(1, 4, 5, n)

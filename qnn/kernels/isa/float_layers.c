@@ -22,6 +22,7 @@ void FLOAT_ENTRY(layers)(qnn_kernels *table) {
       .blend_rows = float_blend_rows,
       .filter_rows = filter_rows,
       .filter_pixels = filter_pixels,
+      .rnn_cell = rnn_cell,
       .lstm_cell = lstm_cell,
       .gru_gates = gru_gates,
       .gru_update = gru_update,

@@ -95,10 +95,12 @@ typedef struct {
 } qnn_winograd_finish;
 
 // One step of one sequence. `sums` holds `units` floats for each gate, in ONNX's order. The sums
-// are clamped to +-`clip`, and an LSTM's new cell to +-`cell_clip`.
+// are clamped to +-`clip`, and an LSTM's new cell to +-`cell_clip`. Gates take the sigmoid, or with
+// a `slope` the hard one. All else takes tanh, or ReLU if the cell `rectifies`.
 typedef struct {
   ptrdiff_t units;
-  float clip, cell_clip;
+  float clip, cell_clip, slope, middle;
+  bool rectifies;
 } qnn_cell;
 
 // Each output along an axis weighs `count` inputs from its start on.
@@ -128,6 +130,7 @@ typedef struct {
   // Four numbers from 0 to 255 for each pixel. It reads four floats of each, `pitch` apart.
   void (*filter_pixels)(int32_t *output, const float *line, ptrdiff_t pitch, ptrdiff_t pixels,
                         const qnn_taps *columns);
+  void (*rnn_cell)(float *hidden, const float *sums, const qnn_cell *);
   void (*lstm_cell)(float *hidden, float *cell, const float *sums, const qnn_cell *);
   // Turn a GRU's first sum into the update gate, in place, and give the reset gate times `memory`.
   void (*gru_gates)(float *product, float *sums, const float *memory, const qnn_cell *);

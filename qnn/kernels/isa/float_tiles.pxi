@@ -64,7 +64,8 @@ cdef extern from "kernels/isa/float_tiles.h" nogil:
 
     ctypedef struct qnn_cell:
         ptrdiff_t units
-        float clip, cell_clip
+        float clip, cell_clip, slope, middle
+        bint rectifies
 
     ctypedef struct qnn_taps:
         const ptrdiff_t* starts
@@ -88,6 +89,7 @@ cdef extern from "kernels/isa/float_tiles.h" nogil:
             float*, const uint8_t*, ptrdiff_t, ptrdiff_t, const qnn_taps*, ptrdiff_t) noexcept nogil
         void (*filter_pixels)(
             int32_t*, const float*, ptrdiff_t, ptrdiff_t, const qnn_taps*) noexcept nogil
+        void (*rnn_cell)(float*, const float*, const qnn_cell*) noexcept nogil
         void (*lstm_cell)(float*, float*, const float*, const qnn_cell*) noexcept nogil
         void (*gru_gates)(float*, float*, const float*, const qnn_cell*) noexcept nogil
         void (*gru_update)(float*, const float*, const float*, const qnn_cell*) noexcept nogil

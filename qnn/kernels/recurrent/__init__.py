@@ -1,1 +1,1 @@
-"""LSTM and GRU."""
+"""RNN, GRU and LSTM."""

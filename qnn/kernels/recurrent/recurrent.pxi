@@ -1,9 +1,9 @@
-# The loop over time of an LSTM or a GRU. A step before it has multiplied all the inputs.
+# The loop over time of a recurrent layer. A step before it has multiplied all the inputs.
 
 cdef enum:
     SEQUENCES_AT_ONCE = 24
 
-# The operands. A GRU's cell is empty, and so is any input that the node leaves out.
+# The operands. Only an LSTM's cell is not empty. Any input that the node leaves out is.
 cdef enum:
     HISTORY, HIDDEN, CELL, PROJECTED, FIRST_HIDDEN, FIRST_CELL, LENGTHS
 
@@ -20,10 +20,11 @@ cdef class RecurrentStep(LoopStep):
     cdef int backward_direction
     cdef bint has_hidden, has_cell, has_lengths
 
-    def __init__(self, isa, weights, gates, units, clips, backward_direction):
+    def __init__(self, isa, weights, gates, units, cell, backward_direction):
         """`weights` has a row of packed bytes for each direction."""
         self.weights, self.direction_bytes = <uint8_t*>self.keep(weights, np.uint8), weights[0].size
-        self.cell.clip, self.cell.cell_clip = clips
+        self.cell.clip, self.cell.cell_clip, self.cell.slope, self.cell.middle = cell[:4]
+        self.cell.rectifies = cell.rectifies
         self.cell.units, self.gates, self.backward_direction = units, gates, backward_direction
         self.row_bytes = round_up(4 * (gates + 2) * units, CACHE_LINE)
         self.need_scratch(SEQUENCES_AT_ONCE * self.row_bytes)
@@ -101,6 +102,18 @@ cdef class RecurrentStep(LoopStep):
     cdef void advance_states(self, const Context* context, const Position* at,
                              qnn_float_gemm_args product) noexcept nogil:
         """`product` adds the hidden states' share to the sums; it lacks only its columns."""
+
+
+cdef class RnnStep(RecurrentStep):
+    cdef void advance_states(self, const Context* context, const Position* at,
+                             qnn_float_gemm_args product) noexcept nogil:
+        cdef ptrdiff_t index
+        product.columns = self.cell.units
+        self.kernels.floats.gemm.run(&product)
+        for index in range(product.rows):
+            self.kernels.floats.rnn_cell(
+                <float*>(product.input + product.input_rows[index]),
+                <float*>(product.output + product.output_rows[index]), &self.cell)
 
 
 cdef class LstmStep(RecurrentStep):

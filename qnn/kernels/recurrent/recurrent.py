@@ -1,6 +1,7 @@
-"""LSTM and GRU: one product for the inputs of all times, then a loop over time."""
+"""RNN, GRU and LSTM: one product for the inputs of all times, then a loop over time."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,22 @@ from qnn.runtime.memory import aligned_memory
 from qnn.runtime.schedule import Schedule
 from qnn.runtime.view import FLOAT32, INT32, View
 
-LSTM_GATES = 4
+GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+KINDS = {gates: kind for kind, gates in GATES.items()}
 BACKWARD = {"forward": -1, "reverse": 0, "bidirectional": 1}  # which direction that is
+
+
+class CellFunctions(NamedTuple):
+    """The fields of a qnn_cell, which isa/float_tiles.h explains."""
+
+    clip: float = math.inf
+    cell_clip: float = math.inf
+    slope: float = 0.0
+    middle: float = 0.0
+    rectifies: bool = False
+
+
+USUAL_FUNCTIONS = CellFunctions()
 
 
 class Recurrent:
@@ -25,14 +40,14 @@ class Recurrent:
         recurrence: Array,
         bias: Array | None,
         direction: str,
-        clips: tuple[float | None, float | None] = (None, None),
+        functions: CellFunctions = USUAL_FUNCTIONS,
         linear_before_reset: bool = False,
     ) -> None:
-        """The arrays are ONNX's W, R and B. `clips` limit the sums and an LSTM's cell."""
+        """The arrays are ONNX's W, R and B."""
         self.isa, self.backward = settings.active, BACKWARD[direction]
         self.directions, columns, self.units = recurrence.shape
         self.gates = columns // self.units
-        self.clips = tuple(math.inf if clip is None else clip for clip in clips)
+        self.kind, self.functions = KINDS[self.gates], functions
         if bias is None:
             bias = np.zeros((self.directions, 2 * columns), np.float32)
         start, self.candidate_bias = bias[:, :columns] + bias[:, columns:], None
@@ -43,7 +58,7 @@ class Recurrent:
         self.projection = FloatFilter(rows, Geometry((), (), ()))
         self.ending = Ending.of(start.ravel())
 
-        joined = columns if self.gates == LSTM_GATES else 2 * self.units
+        joined = 2 * self.units if self.kind == "GRU" else columns
         self.gate_bytes = strip_bytes(self.isa, joined, self.units)
         size = self.gate_bytes + strip_bytes(self.isa, columns - joined, self.units)
         self.weights = aligned_memory(self.directions * size).reshape(self.directions, size)
@@ -52,9 +67,9 @@ class Recurrent:
             pack_strips(self.isa, matrix[joined:], packed[self.gate_bytes :])
 
     def _step(self) -> native.RecurrentStep:
-        arguments = (self.isa, self.weights, self.gates, self.units, self.clips, self.backward)
-        if self.gates == LSTM_GATES:
-            return native.LstmStep(*arguments)
+        arguments = (self.isa, self.weights, self.gates, self.units, self.functions, self.backward)
+        if self.kind != "GRU":
+            return (native.LstmStep if self.kind == "LSTM" else native.RnnStep)(*arguments)
         step = native.GruStep(*arguments)
         step.set_candidate(self.gate_bytes, self.candidate_bias)
         return step
@@ -85,7 +100,7 @@ class Recurrent:
         # Most models go on to join the directions of each sequence, which is then no copy.
         history = schedule.new((steps, *shape), FLOAT32, (0, 2, 1, 3))
         nothing = schedule.new((0, 0, 0), FLOAT32)
-        last_cell = schedule.new(shape, FLOAT32) if self.gates == LSTM_GATES else nothing
+        last_cell = schedule.new(shape, FLOAT32) if self.kind == "LSTM" else nothing
         last = (schedule.new(shape, FLOAT32), last_cell)
         first = [nothing if each is None else schedule.contiguous(each) for each in (hidden, cell)]
 
@@ -97,7 +112,7 @@ class Recurrent:
         multiply_adds = history.size * self.gates * self.units
         schedule.emit(
             step,
-            f"{'lstm' if self.gates == LSTM_GATES else 'gru'}_f32_{self.isa.name}",
+            f"{self.kind.lower()}_f32_{self.isa.name}",
             history,
             projected,
             *first,
@@ -106,4 +121,4 @@ class Recurrent:
             cycles=2 * multiply_adds / multiply_adds_per_cycle(self.isa),
             multiply_adds=multiply_adds,
         )
-        return (history, *last) if self.gates == LSTM_GATES else (history, last[0])
+        return (history, *last) if self.kind == "LSTM" else (history, last[0])

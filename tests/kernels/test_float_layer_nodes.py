@@ -178,6 +178,19 @@ def test_products_with_a_constant_on_either_side_or_on_none():
     check(lambda add, *inputs: add("Linear", *inputs), floats(2, 4, 5), b, floats(3))
 
 
+@pytest.mark.parametrize(
+    ("shape", "weight", "attrs"),
+    [
+        ((2, 6, 9), (4, 3, 3), {"group": 2, "dilations": (2,), "pads": (1, 2)}),
+        ((1, 5, 8, 9), (5, 1, 4, 4), {"group": 5}),
+        ((2, 3, 7, 6), (20, 3, 3, 2), {"strides": (2, 3), "auto_pad": "SAME_UPPER"}),
+    ],
+)
+def test_a_convolution_whose_weight_is_an_input(shape, weight, attrs):
+    arrays = floats(*shape), weights(*weight), floats(weight[0])
+    check(lambda add, *inputs: add("Conv", *inputs, **attrs), *arrays)
+
+
 POOLS = [
     ("MaxPool", {"kernel_shape": (3, 3), "strides": (2, 2), "pads": (1, 1, 1, 1)}),
     ("MaxPool", {"kernel_shape": (2,), "dilations": (2,), "strides": (3,), "ceil_mode": 1}),
@@ -236,10 +249,20 @@ def test_linear_resize_spreads_an_infinity_only_where_it_has_weight(isa):
 
 
 @pytest.mark.parametrize("layout", [0, 1])
-@pytest.mark.parametrize(("op", "gates"), [("LSTM", 4), ("GRU", 3)])
-def test_recurrent_layer(op, gates, layout):
+@pytest.mark.parametrize(
+    ("op", "gates", "functions"),
+    [
+        ("LSTM", 4, {}),
+        ("LSTM", 4, {"activations": ("HardSigmoid", "Tanh", "Tanh") * 2}),
+        ("GRU", 3, {}),
+        ("GRU", 3, {"activations": ("HardSigmoid", "Relu") * 2, "activation_alpha": (0.3, 0.3)}),
+        ("RNN", 1, {}),
+        ("RNN", 1, {"activations": ("Relu", "Relu")}),
+    ],
+)
+def test_recurrent_layer(op, gates, functions, layout):
     constants = weights(2, gates * 6, 4), weights(2, gates * 6, 6), "", ""
-    attrs = {"direction": "bidirectional", "layout": layout}
+    attrs = {"direction": "bidirectional", "layout": layout, **functions}
     state = floats(2, 3, 6).swapaxes(0, layout)
     x = floats(5, 3, 4).swapaxes(0, layout)
     check(lambda add, x, state: add(op, x, *constants, state, **attrs), x, state)

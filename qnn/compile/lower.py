@@ -83,7 +83,7 @@ class Lowering(Surroundings):
             self.inputs[name] = Input(x.dtype, x.dims, x.value, *known)
         for node in reversed(graph.nodes):
             self.demands.update((name, self._common_demand(name)) for name in node.outputs)
-        instructions, absorbed = [], set[Node]()
+        instructions, absorbed = [], self.absorbed
         for node in graph.nodes:
             if node not in absorbed and not self.is_constant(node.output):
                 instructions.append(self._lower(node))

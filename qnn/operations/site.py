@@ -82,6 +82,8 @@ class Surroundings:
     """Every tensor; `held` is set for those that earlier nodes make."""
     demands: dict[str, Quantization | None] = field(default_factory=dict)
     """The quantization that every use of a tensor ends in, if they agree on one."""
+    absorbed: set[Node] = field(default_factory=set)
+    """The nodes that earlier instructions compute together. What lies between them never exists."""
     shared: dict[Hashable, Any] = field(default_factory=dict)
     guards: Mapping[Node, Any] = field(default_factory=dict)
     """The conditions under which the nodes of branches run."""

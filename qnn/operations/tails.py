@@ -31,6 +31,7 @@ class Tail(NamedTuple):
     slopes: Array | None = None
 
     def addend_view(self, x: View | None) -> View | None:
+        assert (x is None) == (self.addend is None)
         return x and x.transpose(self.addend_axes)
 
     def emit(
@@ -56,7 +57,7 @@ class Tail(NamedTuple):
 def _before_transpose(graph: Surroundings, x: Input, axes: Shape) -> tuple[Input, Shape]:
     """Return another spelling of `x.transpose(axes)`, if a Transpose made `x`."""
     node = graph.producers.get(x.name)
-    if not node or node.op != "Transpose" or "perm" not in node.attrs:
+    if not node or node.op != "Transpose" or "perm" not in node.attrs or node in graph.absorbed:
         return x, axes
     return graph.inputs[node.inputs[0]], tuple(node.attrs["perm"][axis] for axis in axes)
 
@@ -94,7 +95,9 @@ def _with_sum(site: Site, last: Node, axes: Shape, axis: int, outputs: int) -> T
     x, axes = _before_transpose(graph, x, tuple(np.argsort(axes).tolist()))
     x, axes = _before_transpose(graph, _before_channel_pad(graph, x, axes[channels]), axes)
     order = graph.once("order", lambda: {name: i for i, name in enumerate(graph.producers)})
-    is_ready = order.get(x.name, -1) < order[site.node.output]
+    is_ready = (
+        order.get(x.name, -1) < order[site.node.output] or graph.producers[x.name] in graph.absorbed
+    )
     return Tail((reader,), x, axes) if is_ready and not x.held else Tail()
 
 

@@ -138,6 +138,36 @@ def test_a_sum_of_two_layers_is_the_tail_of_the_second():
     assert not any("add" in kernel for kernel in check(build, floats(2, 3, 4), fixed=True))
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_any_tangle_of_layers_sums_pads_and_transposes(seed):
+    rng = np.random.default_rng(seed)
+
+    def build(add, x):
+        made = [(x, 3)]  # channels-last tensors, and their channels
+
+        def in_planes(op, y, *constants, **attrs):
+            y = add(op, add("Transpose", y, perm=(0, 3, 1, 2)), *constants, **attrs)
+            return add("Transpose", y, perm=(0, 2, 3, 1))
+
+        def branch(outputs):
+            y, channels = made[rng.integers(max(len(made) - 2, 0), len(made))]
+            if (kind := rng.integers(4)) == 0 and channels <= outputs:
+                return in_planes("Pad", y, np.array([0, 0, 0, 0, 0, outputs - channels, 0, 0]))
+            size, own = (3 if kind == 1 else 1), rng.integers(1000)
+            if kind == 2:
+                return add("Linear", y, weights(outputs, channels, seed=own))
+            weight = weights(outputs, channels, size, size, seed=own)
+            return in_planes("Conv", y, weight, pads=(size // 2,) * 4)
+
+        for outputs in rng.choice([3, 4, 9], 4).tolist():
+            y = add("Add", *rng.permutation([branch(outputs), branch(outputs)]).tolist())
+            op = str(rng.choice(["Identity", "Relu", "LeakyRelu", "PRelu"]))
+            made.append((add(op, y, *[floats(outputs)] * (op == "PRelu")), outputs))
+        return made[-1][0]
+
+    check(build, floats(2, 3, 3, 3), tolerance=1e-4, fixed=True)
+
+
 def test_a_factor_that_would_overflow_the_weight_stays_apart():
     weight, factor = weights(3, 4) * np.float32(1e30), np.float32(1e20)
     x = floats(2, 4) * np.float32(1e-30)

@@ -255,6 +255,15 @@ def test_resize(isa, mode, scales, channels):
     check(lambda add, x: add("Resize", x, "", np.float32(scales), mode=mode), x, tolerance=1e-6)
 
 
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+def test_steps_after_a_resize_may_work_in_place(isa, mode):
+    def build(add, x, other):
+        y = add("Resize", x, "", np.float32([1, 1, 3, 2]), mode=mode)
+        return add("Relu", add("Add", y, other))
+
+    check(build, channels_last(2, 19, 3, 4), channels_last(2, 19, 9, 8))
+
+
 FILTERS = [
     {"mode": "cubic"},
     {"mode": "cubic", "exclude_outside": 1, "cubic_coeff_a": -0.5},

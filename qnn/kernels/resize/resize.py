@@ -67,7 +67,8 @@ def emit_resize(
         step = (native.FloatBilinearStep if blends else native.NearestStep)(*layout)
     step.loop_over(shape[:2], [result.strides[:2], (x.strides[0], 0)])
     kernel, cycles = "resize_bilinear" if blends else "resize_nearest", result.size / 4
-    schedule.emit(step, kernel, result, x, cycles=cycles, takes_followers=True)
+    # Nearest rows are copied from the row above, which a follower may have overwritten.
+    schedule.emit(step, kernel, result, x, cycles=cycles, takes_followers=bool(blends))
     return result
 
 

@@ -9,7 +9,7 @@ import pytest
 import qnn
 from qnn.cli import main
 from tests.support.caffe2_nets import Caffe2Nets, add_op, classifier, steps
-from tests.support.onnx_models import floats
+from tests.support.onnx_models import LEVELS, floats, run_onnxruntime
 
 X = floats(3, 3, 8, 8)
 
@@ -23,6 +23,8 @@ def test_an_int8_net_is_native_at_any_batch_and_saves(tmp_path):
     for name in ("model.qnn", "model.onnx"):
         model.save(tmp_path / name)
         np.testing.assert_array_equal(qnn.load(tmp_path / name)(X), y)
+    outputs = run_onnxruntime(tmp_path / name, {"x": X}, LEVELS.ORT_ENABLE_ALL, precise=False)
+    np.testing.assert_allclose(outputs["y"], y, atol=2 / 256)
 
 
 def test_the_init_net_lies_beside_the_net_or_is_named(tmp_path):

@@ -218,10 +218,34 @@ def test_a_file_that_would_fail_the_check_is_not_written(tmp_path):
 
 
 def test_what_onnx_cannot_hold_is_refused_and_an_old_file_is_kept(tmp_path):
-    guarded = float_model(
-        lambda add, x: add("If", add("Greater", x, np.float32(0)), x, add("Neg", x)), x=(1,)
-    )
+    model = float_model(lambda add, x: add("Expm1", x), x=(1,))
     (path := tmp_path / "model.onnx").write_bytes(b"old")
-    with pytest.raises(qnn.ModelError, match=r"If node .* save the model as \.qnn"):
-        guarded.save(path)
+    with pytest.raises(qnn.ModelError, match=r"Expm1 node .* save the model as \.qnn"):
+        model.save(path)
     assert path.read_bytes() == b"old"
+
+
+def test_pixel_unshuffle(tmp_path):
+    graph = Graph([TensorInfo("x", (None, 3, None, None), np.dtype(np.float32))])
+    graph.outputs = [TensorInfo("y", None, np.dtype(np.float32))]
+    graph.add("SpaceToDepth", "x", output="y", blocksize=2, mode="CRD")
+    x = floats(2, 3, 4, 6)
+    expected = x.reshape(2, 3, 2, 2, 3, 2).transpose(0, 1, 3, 5, 2, 4).reshape(2, 12, 2, 3)
+    for y in exported(qnn.Model(graph), x, tmp_path):
+        np.testing.assert_array_equal(y, expected)
+
+
+def test_branches_become_subgraphs_again(tmp_path):
+    """The square of a long input would not fit its Reshape, so that branch must not run."""
+    graph, real = Graph(), np.dtype(np.float32)
+    graph.inputs, graph.outputs = [TensorInfo("x", (None,), real)], [TensorInfo("y", None, real)]
+    add = graph.add
+    short = add("Equal", add("Size", "x"), np.int64(4))
+    positive = add("Greater", add("ReduceSum", "x", keepdims=0), np.float32(0))
+    row = add("ReduceMax", add("Reshape", "x", np.int64([2, 2])), np.int64([0]), keepdims=0)
+    inner = add("If", positive, row, add("Neg", row))
+    first, second = add("If", short, inner, "x"), add("If", short, row, "x")
+    add("If", short, add("Add", first, second), first, output="y")
+    for x, expected in [([1, 2, 3, 4], [6, 8]), ([1, 2, 3, -9], [0, 0]), ([1, 2, 3], [1, 2, 3])]:
+        for y in exported(qnn.Model(graph), np.float32(x), tmp_path):
+            assert y.tolist() == expected

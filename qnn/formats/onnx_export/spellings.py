@@ -9,6 +9,7 @@ from string import ascii_lowercase
 
 import numpy as np
 
+from qnn.arrays import int64
 from qnn.formats.onnx_export.frames import spell_fit_frame
 from qnn.formats.onnx_import.quantized import DYNAMIC_CONV, DYNAMIC_LINEAR
 from qnn.graph.inference import Types
@@ -76,6 +77,18 @@ def _swish(graph: Graph, node: Node, rank: int | None) -> None:
     graph.add("Mul", x, graph.add("Sigmoid", x), name=node.name, output=node.output)
 
 
+def _space_to_depth(graph: Graph, node: Node, rank: int | None) -> None:
+    """ONNX puts the position in a block before the channel; `pixel_unshuffle` puts it after."""
+    block, add = node.attrs["blocksize"], graph.add
+    if node.attrs.get("mode", "DCR") == "DCR":
+        graph.nodes.append(replace(node, attrs={"blocksize": block}))
+        return
+    y = add("Transpose", add(node.op, *node.inputs, blocksize=block), perm=(0, 2, 3, 1))
+    y = add("Transpose", add("Reshape", y, int64([0, 0, 0, block**2, -1])), perm=(0, 1, 2, 4, 3))
+    y = add("Reshape", y, int64([0, 0, 0, -1]))
+    add("Transpose", y, name=node.name, output=node.output, perm=(0, 3, 1, 2))
+
+
 def _constant_of_shape(graph: Graph, node: Node, rank: int | None) -> None:
     """ONNX has the value as an attribute, and a Graph as an input."""
     value = graph.constants[node.inputs[1]] if node.input(1) else np.zeros((), np.float32)
@@ -83,7 +96,7 @@ def _constant_of_shape(graph: Graph, node: Node, rank: int | None) -> None:
 
 
 def _resize(graph: Graph, node: Node, rank: int | None) -> None:
-    """Give a size for every axis: ONNX Runtime cannot optimize a Resize with `sizes` for some."""
+    """Give a size or a scale for every axis: ONNX Runtime cannot optimize a Resize for some."""
     attrs, x = dict(node.attrs), node.inputs[0]
     if attrs.get("coordinate_transformation_mode") in ROUNDED_STEPS:
         return _nearest_by_rounded_steps(graph, node)
@@ -92,6 +105,9 @@ def _resize(graph: Graph, node: Node, rank: int | None) -> None:
         axes = np.array(attrs.pop("axes"), np.int64)
         sizes = graph.add("ScatterElements", graph.add("Shape", x), axes, node.inputs[3])
         node = replace(node, inputs=(x, "", "", sizes), attrs=attrs)
+    elif "axes" in attrs and node.input(2) and not node.input(1) and rank:
+        operands = np.ones(rank, np.float32), int64(attrs.pop("axes")), node.inputs[2]
+        node = replace(node, inputs=(x, "", graph.add("ScatterElements", *operands)), attrs=attrs)
     return graph.nodes.append(node)
 
 
@@ -220,5 +236,6 @@ _SPELLINGS: dict[str, Callable[[Graph, Node, int | None], None]] = {
     "QuantizeLinear": _quantize,
     "Require": _require,
     "Resize": _resize,
+    "SpaceToDepth": _space_to_depth,
     "Swish": _swish,
 }

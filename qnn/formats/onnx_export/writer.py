@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from qnn.formats.atomic import atomic_write
 from qnn.formats.onnx_export.spellings import standard
 from qnn.formats.onnx_export.weights import with_unsigned_weights
 from qnn.formats.onnx_import.tensors import read_info
+from qnn.graph.branches import Guards, find_guards
 from qnn.graph.interpreter import run_graph
 from qnn.graph.ir import Graph, Node, TensorInfo
 from qnn.graph.simplify import prune, simplify
@@ -42,15 +44,67 @@ def write_onnx(graph: Graph, path: str | os.PathLike[str]) -> None:
 
 def _model(graph: Graph) -> Any:
     opset = max(map(_opset, graph.nodes), default=_OPSETS[0])
-    node_names = Graph()  # ONNX Runtime refuses two nodes of one name.
-    nodes = [
-        _node(node, node_names.fresh_name(node.name or node.op), opset) for node in graph.nodes
-    ]
+    nodes = list(_NodeWriter(graph, opset).nodes(graph.nodes, ()))
     constants = [onnx.numpy_helper.from_array(x, name) for name, x in graph.constants.items()]
     body = onnx.helper.make_graph(nodes, "qnn", list(map(_value_info, graph.inputs)), [], constants)
     return onnx.helper.make_model_gen_version(
         body, opset_imports=[onnx.helper.make_opsetid("", opset)], producer_name="qnn"
     )
+
+
+class _NodeWriter:
+    """Writes nodes, and puts those that only a branch needs back into the subgraphs of its If."""
+
+    def __init__(self, graph: Graph, opset: int) -> None:
+        self._opset, self._guards = opset, find_guards(graph)
+        self._tensors = Graph(names=set(graph.names))
+        self._names = Graph()  # ONNX Runtime refuses two nodes of one name.
+
+    def nodes(self, nodes: Sequence[Node], scope: Guards) -> Iterator[Any]:
+        for group in _joined(nodes, lambda node: self._guards.get(node, ())):
+            if self._guards.get(first := group[0], ()) != scope:
+                continue
+            name = self._names.fresh_name(first.name or first.op)
+            if first.op != "If":
+                yield _node(first, name, self._opset)
+                continue
+            then, otherwise = (self._branch(nodes, scope, group, place) for place in (1, 2))
+            outputs = [node.output for node in group]
+            yield onnx.helper.make_node(
+                "If", first.inputs[:1], outputs, name, then_branch=then, else_branch=otherwise
+            )
+
+    def _branch(self, nodes: Sequence[Node], outer: Guards, group: list[Node], place: int) -> Any:
+        scope = (*outer, (group[0].inputs[0], place == 1))
+        results = [node.inputs[place] for node in group]
+        needed, body = set(results), []
+        for node in reversed(nodes):
+            if self._guards.get(node, ())[: len(scope)] == scope and needed & set(node.outputs):
+                needed.update(filter(None, node.inputs))
+                body.append(node)
+        written, outputs = list(self.nodes(body[::-1], scope)), []
+        for result in results:  # A subgraph may not return an outer tensor, or one twice.
+            name = self._tensors.fresh_name(f"{result}.branch")
+            written.append(onnx.helper.make_node("Identity", [result], [name]))
+            outputs.append(onnx.helper.make_empty_tensor_value_info(name))
+        return onnx.helper.make_graph(written, self._names.fresh_name("branch"), [], outputs)
+
+
+def _joined(nodes: Sequence[Node], guards: Callable[[Node], Guards]) -> list[list[Node]]:
+    """Group adjacent Ifs on one condition, which stand for one with several outputs."""
+    groups: list[list[Node]] = []
+    for node in nodes:
+        last = groups[-1] if groups else []
+        alike = all((x.op, x.input(0)) == ("If", node.input(0)) for x in (node, *last))
+        if (
+            last
+            and alike
+            and all(guards(x) == guards(node) and x.output not in node.inputs for x in last)
+        ):
+            last.append(node)
+        else:
+            groups.append([node])
+    return groups
 
 
 def _value_info(info: TensorInfo) -> Any:
@@ -100,7 +154,7 @@ def _opset(node: Node) -> int:
     if node.attrs.get("ceil_mode"):  # Opset 21 also counts a window that starts after the input.
         return _OPSETS[-1]
     for opset in _OPSETS:
-        if node.op != "If" and onnx.defs.has(node.op, opset):  # A Graph's If has no subgraphs.
+        if onnx.defs.has(node.op, opset):
             return opset
     raise ModelError(f"{node} has no form in ONNX that qnn can write; {_REMEDY}")
 

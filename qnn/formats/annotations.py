@@ -9,45 +9,57 @@ import numpy as np
 
 from qnn.arrays import check_shape
 from qnn.errors import ModelError
-from qnn.formats.preprocessing import KEY, describe_preprocessing, with_preprocessing
-from qnn.graph.ir import Graph, State, TensorInfo
+from qnn.graph.ir import Graph, Preprocessing, State, TensorInfo
 
 ALIASES, STATE, ACCURACY = "qnn.aliases", "qnn.state", "qnn.accuracy"
-KEYS = KEY, ALIASES, STATE, ACCURACY
+PREPROCESSING = "qnn.preprocessing"
+KEYS = PREPROCESSING, ALIASES, STATE, ACCURACY
 
 
 def describe_annotations(graph: Graph) -> dict[str, Any]:
     """Return a file's entries; there is none for what a graph does not use."""
-    entries = describe_preprocessing(graph.inputs)
     sides = graph.inputs, graph.outputs
-    if any(info.alias for side in sides for info in side):
-        entries[ALIASES] = [[(info.name, info.alias) for info in side] for side in sides]
-    if states := {info.name: asdict(info.state) for info in graph.inputs if info.state}:
-        entries[STATE] = states
-    if graph.accuracy:
-        entries[ACCURACY] = graph.accuracy
-    return entries
+    has_aliases = any(info.alias for side in sides for info in side)
+    entries = {
+        PREPROCESSING: {x.name: asdict(x.preprocessing) for x in graph.inputs if x.preprocessing},
+        ALIASES: has_aliases and [[(info.name, info.alias) for info in side] for side in sides],
+        STATE: {x.name: asdict(x.state) for x in graph.inputs if x.state},
+        ACCURACY: graph.accuracy,
+    }
+    return {key: entry for key, entry in entries.items() if entry}
 
 
 def annotate(graph: Graph, entries: Mapping[str, Any]) -> None:
     """Give a graph's inputs and outputs what a file's entries record."""
-    graph.inputs = with_preprocessing(graph.inputs, entries)
-    try:
-        if ALIASES in entries:
-            inputs, outputs = entries[ALIASES]
-            graph.inputs = _with_aliases(graph.inputs, inputs)
-            graph.outputs = _with_aliases(graph.outputs, outputs)
-        states = entries.get(STATE, {})
+    for key in filter(entries.__contains__, KEYS):
+        try:
+            _apply(graph, key, entries[key])
+        except (AttributeError, TypeError, ValueError, OverflowError) as error:
+            raise ModelError(f"the file's {key} is damaged: {error}") from error
+
+
+def _apply(graph: Graph, key: str, entry: Any) -> None:
+    if key == ACCURACY:
+        graph.accuracy = {name: float(db) for name, db in entry.items()}
+    elif key == ALIASES:
+        inputs, outputs = entry
+        graph.inputs = _with_aliases(graph.inputs, inputs)
+        graph.outputs = _with_aliases(graph.outputs, outputs)
+    else:
+        attach: Any = _with_state if key == STATE else _with_preprocessing
+        records = dict(entry.items())
         graph.inputs = [
-            replace(info, state=_state(info, **states[info.name])) if info.name in states else info
-            for info in graph.inputs
+            attach(x, **records[x.name]) if x.name in records else x for x in graph.inputs
         ]
-    except (TypeError, ValueError, OverflowError) as error:
-        raise ModelError(f"the file's {ALIASES} or {STATE} is damaged: {error}") from error
-    try:
-        graph.accuracy = {name: float(db) for name, db in entries.get(ACCURACY, {}).items()}
-    except (AttributeError, TypeError, ValueError, OverflowError) as error:
-        raise ModelError(f"the file's {ACCURACY} is damaged: {error}") from error
+
+
+def _with_preprocessing(
+    info: TensorInfo, mean: Any, std: Any, divisor: Any, size: Any, **others: Any
+) -> TensorInfo:
+    """`with_pixel_input` checks the values that it uses."""
+    mean, std = (tuple(map(float, values)) for values in (mean, std))
+    found = Preprocessing(mean, std, float(divisor), size=size and tuple(size), **others)
+    return replace(info, preprocessing=found)
 
 
 def _with_aliases(infos: list[TensorInfo], pairs: Any) -> list[TensorInfo]:
@@ -56,8 +68,8 @@ def _with_aliases(infos: list[TensorInfo], pairs: Any) -> list[TensorInfo]:
     return [replace(info, alias=str(pair[1])) for info, pair in zip(infos, pairs, strict=True)]
 
 
-def _state(info: TensorInfo, output: Any, shape: Any, values: Any) -> State:
+def _with_state(info: TensorInfo, output: Any, shape: Any, values: Any) -> TensorInfo:
     shape, array = check_shape(shape, "a state"), np.array(values, info.dtype)
     if array.shape not in [(1,), (math.prod(shape),)]:
         raise ValueError(f"{info.name!r} has shape {shape} and {array.size} first values")
-    return State(str(output), shape, tuple(array.tolist()))
+    return replace(info, state=State(str(output), shape, tuple(array.tolist())))

@@ -108,6 +108,25 @@ def test_matmul_with_packed_weights(bits, zero_points):
     assert_like_onnxruntime(*one_node("MatMulNBits", floats(2, 40), *operands, **attrs), 1e-4)
 
 
+@pytest.mark.parametrize("has_zero_points", [False, True])
+@pytest.mark.parametrize("kind", ["INT4", "UINT4", 4, 8])
+def test_an_embedding_in_blocks(kind, has_zero_points):
+    names = ["table", "x", "scales", "zeros"][: 3 + has_zero_points]
+    attrs = {"block_size": 16, "domain": "com.microsoft"}
+    constants, tensors = {"scales": floats(5, 3)}, []
+    if isinstance(kind, int):
+        constants |= {"table": bytes_(5, 6 * kind), "zeros": bytes_(5, (3 * kind + 7) // 8)}
+        attrs["bits"] = kind
+    else:
+        sizes, code = {"table": 48, "zeros": 3}, getattr(TensorProto, kind)
+        offset = 8 * (kind == "INT4")
+        tensors = [narrow(k, bytes_(5, n) % np.int64(16) - offset, code) for k, n in sizes.items()]
+    feeds = {"x": np.int64([[4, 0, 2]])}
+    model = make_model([make_node("GatherBlockQuantized", names, ["y"], **attrs)], feeds, constants)
+    model.graph.initializer.extend(tensors)
+    assert_like_onnxruntime(model, feeds)
+
+
 def on_grid(shape, axis=None, low=-127):
     integers = (bytes_(*shape).astype(int) % 255 + low).astype(np.float32)
     sizes = [size if index == axis else 1 for index, size in enumerate(shape)]

@@ -8,6 +8,8 @@ import numpy as np
 from qnn.arrays import Array
 from qnn.formats.builder import GraphBuilder, Translators, channels_first, channels_last
 from qnn.formats.caffe2_import.schema import Caffe2Op
+from qnn.graph.inference import Types
+from qnn.graph.ir import TensorInfo
 
 
 @dataclass(frozen=True)
@@ -15,7 +17,6 @@ class Blob:
     """What a name stands for at one point of a net. Nets write the same name again and again."""
 
     value: str
-    rank: int | None
     scale: float | None = None
     """Only an Int8 tensor has one. Its values are uint8, or int32 for a bias."""
     zero_point: int = 0
@@ -50,6 +51,21 @@ class Caffe2Builder(GraphBuilder):
         super().__init__()
         self.blobs: dict[str, Blob | None] = {}
         """None stands for a result that only training uses, such as a dropout mask."""
+        self.types = Types(self.graph)
+
+    def add_inputs(self, inputs: list[TensorInfo]) -> None:
+        self.graph.inputs = inputs
+        self.graph.names.update(info.name for info in inputs)
+        self.blobs.update((info.name, Blob(info.name)) for info in inputs)
+        self.types = Types(self.graph)
+
+    def rank(self, blob: Blob, default: int | None = None) -> int:
+        rank = self.types[blob.value].rank
+        if rank is not None:
+            return rank
+        if default is None:
+            raise ValueError("it needs the rank of its input, which the net does not show")
+        return default
 
     def run(self, operators: Sequence[Caffe2Op]) -> None:
         for op in operators:
@@ -91,28 +107,22 @@ class Caffe2Builder(GraphBuilder):
     def image(self, op: Caffe2Op, rank: int, index: int = 0) -> str:
         """Return an input as real numbers with its channels first."""
         blob = self.operand(op, index)
-        if blob.rank not in (None, rank):
-            raise ValueError(f"{op.inputs[index]!r} has {blob.rank} axes, not {rank}")
+        if (found := self.rank(blob, rank)) != rank:
+            raise ValueError(f"{op.inputs[index]!r} has {found} axes, not {rank}")
         return self.real(blob, channels_first(rank) if op.channels_last else None)
 
-    def result(self, op: Caffe2Op, value: str, rank: int | None, like: Blob | None = None) -> Blob:
+    def result(self, op: Caffe2Op, value: str, like: Blob | None = None) -> Blob:
         """Apply a fused ReLU, and quantize as the operator says or else as `like` is."""
         if op.base.endswith("Relu") and op.base not in ("LeakyRelu", "PRelu"):
             value = self.add("Relu", value)
         if not op.is_int8 or (op.on_server and op.integer("dequantize_output", 0)):
-            return Blob(value, rank)
+            return Blob(value)
         scale, zero_point = output_steps(op) if like is None else (like.scale, like.zero_point)
         value = self.quantize(value, scale, np.array(zero_point, np.uint8))
-        return Blob(value, rank, scale, zero_point, np.uint8)
+        return Blob(value, scale, zero_point, np.uint8)
 
     def image_result(self, op: Caffe2Op, value: str, rank: int, like: Blob | None = None) -> Blob:
-        blob = self.result(op, value, rank, like)
+        blob = self.result(op, value, like)
         if not op.channels_last:
             return blob
         return blob.holding(self.transpose(blob.value, channels_last(rank)))
-
-
-def rank_of(blob: Blob) -> int:
-    if blob.rank is None:
-        raise ValueError("it needs the rank of its input, which the net does not show")
-    return blob.rank

@@ -10,7 +10,6 @@ from qnn.formats.caffe2_import.builder import (
     Blob,
     Caffe2Builder,
     output_steps,
-    rank_of,
     translates,
     with_int8,
 )
@@ -88,14 +87,16 @@ def fully_connected(b: Caffe2Builder, op: Caffe2Op) -> Blob:
     x, weight, axis = b.operand(op), b.operand(op, 1), op.integer("axis", 1)
     if op.is_int8 and not op.on_server:
         axis = 1  # QNNPACK's form has no such argument
-    axis += rank_of(x) if axis < 0 else 0
+    axis += b.rank(x) if axis < 0 else 0
     if not 0 < axis < 8:
         raise ValueError(f"its axis is {axis}")
     b.array(op, 1)
     matrix = b.add("Flatten", weight.value, axis=op.integer("axis_w", 1))
-    rows = x.value if x.rank == axis + 1 else b.add("Reshape", x.value, int64([0] * axis + [-1]))
+    rows = (
+        x.value if b.rank(x, 0) == axis + 1 else b.add("Reshape", x.value, int64([0] * axis + [-1]))
+    )
     y = b.add("Linear", b.real(x.holding(rows)), b.real(weight.holding(matrix)), _bias(b, op))
-    return b.result(op, y, axis + 1)
+    return b.result(op, y)
 
 
 @translates(*POOLS)
@@ -103,7 +104,7 @@ def pool(b: Caffe2Builder, op: Caffe2Op) -> Blob:
     x, kind = b.operand(op), "MaxPool" if op.base.startswith("Max") else "AveragePool"
     like = x if kind == "MaxPool" else None
     if op.integer("global_pooling", 0):
-        rank = x.rank or window_rank(op)
+        rank = b.rank(x, window_rank(op))
         return b.image_result(op, b.add(f"Global{kind}", b.image(op, rank)), rank, like)
     rank = window_rank(op)
     kernel = _per_axis(op, "kernel", 0, rank - 2)
@@ -120,7 +121,7 @@ def pool(b: Caffe2Builder, op: Caffe2Op) -> Blob:
 
 @translates(*with_int8("SpatialBN"), "Int8SpatialBNRelu", "AffineChannel")
 def scale_channels(b: Caffe2Builder, op: Caffe2Op) -> Blob:
-    rank = b.operand(op).rank or 4
+    rank = b.rank(b.operand(op), 4)
     factor, offset = (b.array(op, index).astype(np.float64) for index in (1, 2))
     if op.base != "AffineChannel":
         if not op.integer("is_test", 0):
@@ -143,8 +144,8 @@ def local_response_normalization(b: Caffe2Builder, op: Caffe2Op) -> Blob:
 def parametric_relu(b: Caffe2Builder, op: Caffe2Op) -> Blob:
     x, slopes = b.operand(op), b.array(op, 1).reshape(-1)
     if slopes.size > 1 and not op.channels_last:
-        slopes = slopes.reshape(-1, *[1] * (rank_of(x) - 2))
-    return b.result(op, b.add("PRelu", x.value, slopes), x.rank)
+        slopes = slopes.reshape(-1, *[1] * (b.rank(x) - 2))
+    return b.result(op, b.add("PRelu", x.value, slopes))
 
 
 @translates(*with_int8("Relu"))
@@ -152,12 +153,12 @@ def relu(b: Caffe2Builder, op: Caffe2Op) -> Blob:
     x = b.operand(op)
     if op.is_int8 and x.zero_point == 0:
         return x
-    return b.result(op, b.real(x), x.rank, like=x)  # which applies it, as if it were fused
+    return b.result(op, b.real(x), like=x)  # which applies it, as if it were fused
 
 
 @translates(*with_int8("LeakyRelu", "Sigmoid"), "Clip", "Elu", "Scale", "Tanh")
 def activation(b: Caffe2Builder, op: Caffe2Op) -> Blob:
-    x = b.real(blob := b.operand(op))
+    x = b.real(b.operand(op))
     match op.base:
         case "LeakyRelu" | "Elu":
             y = b.add(op.base, x, alpha=op.real("alpha", 1 if op.base == "Elu" else 0.01))
@@ -169,40 +170,38 @@ def activation(b: Caffe2Builder, op: Caffe2Op) -> Blob:
             y = b.add("Mul", x, np.float32(op.real("scale", 1)))
         case _:
             y = b.add(op.base, x)
-    return b.result(op, y, blob.rank)
+    return b.result(op, y)
 
 
 @translates(*with_int8("Softmax"))
 def softmax(b: Caffe2Builder, op: Caffe2Op) -> Blob:
     """All the axes from `axis` on are one distribution."""
     x, axis = b.operand(op), 1 if op.is_int8 else op.integer("axis", 1)
-    if axis == -1 or x.rank == axis + 1:
-        return b.result(op, b.add("Softmax", b.real(x), axis=-1), x.rank)
+    if axis == -1 or b.rank(x, 0) == axis + 1:
+        return b.result(op, b.add("Softmax", b.real(x), axis=-1))
     rows = x.holding(b.add("Flatten", x.value, axis=axis))
-    y = b.result(op, b.add("Softmax", b.real(rows), axis=-1), x.rank)
+    y = b.result(op, b.add("Softmax", b.real(rows), axis=-1))
     return y.holding(b.add("Reshape", y.value, b.add("Shape", x.value)))
 
 
 @translates(*with_int8("Add", "Mul", "Sum", "SumRelu"), "Int8AddRelu", "Div", "Sub")
 def arithmetic(b: Caffe2Builder, op: Caffe2Op) -> Blob:
     blobs = [b.operand(op, index) for index in range(len(op.inputs) or 1)]
-    ranks = [blob.rank for blob in blobs]
     axis = op.integer("axis", -1)
     if "axis_str" in op:
         axis = op.text("order", "NCHW").index(op.text("axis_str", ""))
     if op.integer("broadcast", 0) and axis != -1:  # the second operand's axes start there
         first, second = blobs
-        if trailing := range(rank_of(second), rank_of(first) - axis):
+        if trailing := range(b.rank(second), b.rank(first) - axis):
             blobs[1] = second.holding(b.add("Unsqueeze", second.value, int64(trailing[:8])))
     kind = op.base.removesuffix("Relu").replace("Sum", "Add")
     y = reduce(lambda total, x: b.add(kind, total, x), map(b.real, blobs))
-    rank = None if None in ranks else max(map(rank_of, blobs))
     if op.on_server and op.base.startswith("Sum") and not op.integer("dequantize_output", 0):
-        return _rounded_like_fbgemm(b, op, y, rank)
-    return b.result(op, y, rank)
+        return _rounded_like_fbgemm(b, op, y)
+    return b.result(op, y)
 
 
-def _rounded_like_fbgemm(b: Caffe2Builder, op: Caffe2Op, total: str, rank: int | None) -> Blob:
+def _rounded_like_fbgemm(b: Caffe2Builder, op: Caffe2Op, total: str) -> Blob:
     """FBGEMM sums in float, and multiplies by the reciprocal of the scale.
 
     qnn's fixed-point Add rounds a few values the other way, which costs a ResNet-50 over 4 dB.
@@ -212,7 +211,7 @@ def _rounded_like_fbgemm(b: Caffe2Builder, op: Caffe2Op, total: str, rank: int |
     if op.base == "SumRelu" and zero_point:
         steps = b.add("Relu", steps)
     y = b.quantize(steps, 1, np.array(zero_point, np.uint8))
-    return Blob(y, rank, scale, zero_point, np.uint8)
+    return Blob(y, scale, zero_point, np.uint8)
 
 
 @translates(*with_int8("RoIAlign"))
@@ -239,10 +238,10 @@ def quantize(b: Caffe2Builder, op: Caffe2Op) -> Blob:
     if len(op.inputs) > 1:
         raise ValueError("it takes its scale as an input; qnn needs a fixed Y_scale")
     x = b.blob(op)
-    return b.result(op, b.real(x), x.rank)
+    return b.result(op, b.real(x))
 
 
 @translates("Int8Dequantize")
 def dequantize(b: Caffe2Builder, op: Caffe2Op) -> Blob:
     x = b.operand(op)
-    return Blob(b.real(x), x.rank)
+    return Blob(b.real(x))

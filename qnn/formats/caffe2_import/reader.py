@@ -8,7 +8,7 @@ import numpy as np
 
 from qnn.arrays import Shape
 from qnn.errors import ModelError
-from qnn.formats.caffe2_import.builder import TRANSLATORS, Blob, Caffe2Builder
+from qnn.formats.caffe2_import.builder import TRANSLATORS, Caffe2Builder
 from qnn.formats.caffe2_import.layers import CONVOLUTIONS, POOLS, window_rank
 from qnn.formats.caffe2_import.schema import Caffe2Op, Net, read_net
 from qnn.formats.caffe2_import.tensors import permutation
@@ -42,11 +42,8 @@ def read_caffe2(
     b.graph.names.update(net.inputs + net.outputs)
     b.run(fills)
     shapes = {op.outputs[0]: op.integers("shape") for op in fills + net.operators if not op.inputs}
-    for name in _input_names(b, net):
-        shape = _input_shape(b, name, net.operators, shapes)
-        b.graph.inputs.append(TensorInfo(name, shape, np.dtype(np.float32)))
-        b.graph.names.add(name)
-        b.blobs[name] = Blob(name, None if shape is None else len(shape))
+    inputs = {name: _input_shape(b, name, net.operators, shapes) for name in _input_names(b, net)}
+    b.add_inputs([TensorInfo(*pair, np.dtype(np.float32)) for pair in inputs.items()])
     b.run(net.operators)
     _add_outputs(b, net)
     validate(b.graph)
@@ -146,7 +143,8 @@ def _add_outputs(b: Caffe2Builder, net: Net) -> None:
             raise ModelError(f"no operator writes the net's output {name!r}")
         if blob := b.blobs[name]:  # exporters list side results too
             name = name if net.outputs and name not in inputs else b.graph.fresh_name(name)
-            shape = None if blob.rank is None else (None,) * blob.rank
+            dims = b.types[blob.value].dims
+            shape = dims and tuple(size if isinstance(size, int) else None for size in dims)
             zero_point = None if blob.scale is None else blob.zero_point
             b.add("Identity", blob.value, output=name)
             b.graph.outputs.append(

@@ -1,7 +1,6 @@
 """Operators that make or move values. Quantized ones move as plain integers."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +10,6 @@ from qnn.formats.caffe2_import.builder import (
     Blob,
     Caffe2Builder,
     output_steps,
-    rank_of,
     translates,
     with_int8,
 )
@@ -43,7 +41,7 @@ def fill(b: Caffe2Builder, op: Caffe2Op) -> Blob:
         raise ValueError(f"it has shape {shape} and {values.size} values")
     value = b.graph.constant(values.reshape(shape), op.outputs[0])
     scale, zero_point = output_steps(op) if op.is_int8 else (None, 0)
-    return Blob(value, len(shape), scale, zero_point, dtype)
+    return Blob(value, scale, zero_point, dtype)
 
 
 @translates("Alias", "Copy", "Dropout", "StopGradient", "Int8ConvPackWeight", "Int8FCPackWeight")
@@ -53,7 +51,7 @@ def pass_on(b: Caffe2Builder, op: Caffe2Op) -> Blob:
     return b.blob(op)
 
 
-def permutation(op: Caffe2Op, rank: int | None) -> tuple[int, ...]:
+def permutation(op: Caffe2Op, rank: int) -> tuple[int, ...]:
     if op.kind in ("NCHW2NHWC", "NHWC2NCHW"):
         return (channels_last if op.kind == "NCHW2NHWC" else channels_first)(rank or 4)
     return op.integers("axes")
@@ -62,21 +60,20 @@ def permutation(op: Caffe2Op, rank: int | None) -> tuple[int, ...]:
 @translates(*with_int8("Transpose"), "NCHW2NHWC", "NHWC2NCHW")
 def transpose(b: Caffe2Builder, op: Caffe2Op) -> Blob:
     x = b.blob(op)
-    order = permutation(op, x.rank) or range(rank_of(x))[::-1]
-    return replace(x, value=b.transpose(x.value, order), rank=len(order))
+    order = permutation(op, b.rank(x, 4)) or range(b.rank(x))[::-1]
+    return x.holding(b.transpose(x.value, order))
 
 
 @translates(*with_int8("Flatten", "Reshape"), "ExpandDims", "Squeeze")
 def reshape(b: Caffe2Builder, op: Caffe2Op) -> Blob:
     x = b.blob(op)
     if op.base == "Flatten":
-        return replace(x, value=b.add("Flatten", x.value, axis=op.integer("axis", 1)), rank=2)
+        return x.holding(b.add("Flatten", x.value, axis=op.integer("axis", 1)))
     if op.base == "Reshape":
         shape = int64(b.array(op, 1) if len(op.inputs) > 1 else op.integers("shape"))
-        return replace(x, value=b.add("Reshape", x.value, shape), rank=shape.size)
-    axes, sign = sorted(set(op.integers("dims"))), -1 if op.base == "Squeeze" else 1
-    y = b.add("Squeeze" if op.base == "Squeeze" else "Unsqueeze", x.value, int64(axes))
-    return replace(x, value=y, rank=None if x.rank is None else x.rank + sign * len(axes))
+        return x.holding(b.add("Reshape", x.value, shape))
+    axes = int64(sorted(set(op.integers("dims"))))
+    return x.holding(b.add("Squeeze" if op.base == "Squeeze" else "Unsqueeze", x.value, axes))
 
 
 @translates(*with_int8("Slice"))
@@ -96,18 +93,17 @@ def concat(b: Caffe2Builder, op: Caffe2Op) -> Blob:
     parts = [b.operand(op, index) for index in range(len(op.inputs) or 1)]
     mobile = op.is_int8 and not op.on_server
     default = 3 if op.channels_last else 0 if mobile and "order" not in op else 1
-    axis, rank = op.integer("axis", default), parts[0].rank
+    axis = op.integer("axis", default)
     if "axis" in op and op.integer("add_axis", 0) and not mobile:
         parts = [x.holding(b.add("Unsqueeze", x.value, int64([axis]))) for x in parts]
-        rank = None if rank is None else rank + 1
     y = b.add("Concat", *map(b.real, parts), axis=axis)
-    return b.result(op, y, rank, like=parts[0] if mobile else None)
+    return b.result(op, y, like=parts[0] if mobile else None)
 
 
 @translates(*with_int8("ChannelShuffle"))
 def channel_shuffle(b: Caffe2Builder, op: Caffe2Op) -> Blob:
     x, groups = b.blob(op), op.integer("group", 1)
-    rank = x.rank or 4
+    rank = b.rank(x, 4)
     last = x.value if op.channels_last else b.transpose(x.value, channels_last(rank))
     pixels = [0] * (rank - 1)
     y = b.add("Reshape", last, int64([*pixels, groups, -1]))
@@ -134,4 +130,4 @@ def resize_nearest(b: Caffe2Builder, op: Caffe2Op) -> Blob:
         coordinate_transformation_mode="asymmetric",
         nearest_mode="floor",
     )
-    return replace(x, value=b.transpose(y, channels_last()) if last else y, rank=4)
+    return x.holding(b.transpose(y, channels_last()) if last else y)

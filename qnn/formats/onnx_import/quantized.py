@@ -180,6 +180,26 @@ def _matmul_bits(node: OnnxOp) -> None:
     node.finish("Linear", node.inputs[0], weight, node.input(5))
 
 
+def _gather_blocks(node: OnnxOp) -> None:
+    """An embedding whose table has a scale for each block. Bytes hold several values each."""
+    table, scale, zero_point = (node.builder.known(node.input(index)) for index in (0, 2, 3))
+    if table is None or scale is None or (node.input(3) and zero_point is None):
+        raise ModelError(f"{node} has a table that is not constant")
+    bits, axis = node.attrs.get("bits", 4), node.attrs.get("quantize_axis", 1)
+    if not bits_of(table.dtype):
+        if bits not in (2, 4, 8):
+            raise ModelError(f"{node} must have 2, 4 or 8 bits")
+        table = unpack_bits(table, bits, table.dtype)
+        if zero_point is None:
+            zero_point = np.full(scale.shape, 1 << bits - 1, np.uint8)
+        else:
+            zero_point = unpack_bits(zero_point, bits, table.dtype)[..., : scale.shape[-1]]
+    operands = table, scale, "" if zero_point is None else zero_point
+    block = node.attrs.get("block_size", 128)
+    real = node.step("DequantizeLinear", *operands, axis=axis, block_size=block)
+    node.finish("Gather", real, node.inputs[1], axis=node.attrs.get("gather_axis", 0))
+
+
 DYNAMIC_LINEAR = "qnn: part of a DynamicLinear"
 """The note on the Gemm, or the MatMul and the Add, as which qnn exports that layer."""
 DYNAMIC_CONV = "qnn: a DynamicConv"
@@ -208,6 +228,7 @@ MICROSOFT: dict[str, Converter] = {
     "DequantizeLinear": OnnxOp.keep,
     "DynamicQuantizeLSTM": _dynamic_quantize_lstm,
     "DynamicQuantizeMatMul": _dynamic_quantize_matmul,
+    "GatherBlockQuantized": _gather_blocks,
     "MatMulIntegerToFloat": _matmul_integer_to_float,
     "MatMulNBits": _matmul_bits,
     "NhwcMaxPool": _nhwc_max_pool,

@@ -11,6 +11,7 @@ import numpy as np
 from qnn.arrays import Array, Shape
 from qnn.kernels.output import Quantization
 from qnn.kernels.resize.frames import cubic_weights
+from qnn.kernels.resize.grids import emit_grid_sample
 from qnn.kernels.resize.resize import emit_resample, emit_resize
 from qnn.operations.float_layers import float_type, in_float32
 from qnn.operations.record import Operation, Role, or_same_rank, sizes_in, value_of
@@ -308,8 +309,29 @@ def _prepare_floating(
     return Native(in_float32(emit, float_type(x)), (x,), (scales, sizes))
 
 
+def _prepare_grid(
+    site: Site,
+    x: Input,
+    grid: Input,
+    *,
+    align_corners: int = 0,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+) -> Native:
+    if mode not in ("linear", "nearest") or padding_mode not in ("zeros", "border"):
+        raise Unsupported(f"its modes are {mode} and {padding_mode}")
+
+    def emit(schedule: Schedule, x: View, grid: View) -> View:
+        options = (0 if align_corners else 0.5, mode, padding_mode)
+        return channels_first(emit_grid_sample(schedule, channels_last(x), grid, *options))
+
+    return Native(in_float32(emit, float_type(x, grid)), (x, grid))
+
+
 OPERATIONS = {
-    "GridSample": Operation(grid_sample, lambda x, grid, **attrs: x.shape[:2] + grid.shape[1:-1]),
+    "GridSample": Operation(
+        grid_sample, lambda x, grid, **attrs: x.shape[:2] + grid.shape[1:-1], floating=_prepare_grid
+    ),
     "Resize": Operation(
         resize,
         or_same_rank(_resized_shape),

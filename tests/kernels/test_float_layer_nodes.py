@@ -279,6 +279,15 @@ def test_resize_by_a_filter(isa, attrs, x, scales):
     check(lambda add, x: add("Resize", x, "", np.float32(scales), **attrs), x, tolerance=2e-6)
 
 
+@pytest.mark.parametrize("mode", ["linear", "nearest"])
+@pytest.mark.parametrize("padding_mode", ["zeros", "border"])
+@pytest.mark.parametrize(("shape", "corners"), [((2, 19, 5, 7), 0), ((1, 1, 3, 1, 4), 1)])
+def test_grid_sample(isa, mode, padding_mode, shape, corners):
+    attrs = {"mode": mode, "padding_mode": padding_mode, "align_corners": corners}
+    grid = floats(shape[0], *(4, 6, 2)[: len(shape) - 2], len(shape) - 2)
+    check(lambda add, *inputs: add("GridSample", *inputs, **attrs), floats(*shape), grid)
+
+
 def test_linear_resize_spreads_an_infinity_only_where_it_has_weight(isa):
     attrs = {"mode": "linear", "coordinate_transformation_mode": "asymmetric"}
     x = np.float32([[[1e-40, np.inf, 2, -np.nan]]])

@@ -38,7 +38,6 @@ cdef class NearestStep(ResizeStep):
                 for x in range(self.width):
                     memcpy(output + x * channels, input + columns[x].first, channels)
             output += length
-            self.finish(context, at.offsets[0] + y * length, length)
 
 
 cdef class BilinearStep(ResizeStep):

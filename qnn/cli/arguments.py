@@ -61,7 +61,7 @@ def _add_images(parser: argparse.ArgumentParser) -> None:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="qnn", description="Run 8-bit quantized neural networks on a CPU.")
+    parser = _Parser(prog="qnn", description="Run and quantize neural networks on a CPU.")
     parser.add_argument("--version", action="version", version=f"qnn {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 

@@ -19,11 +19,11 @@ def test_a_view_keeps_its_block_and_spares_its_neighbours():
     assert (last == 3).all()
 
 
-def test_only_our_own_read_only_memory_counts_as_immutable():
+def test_only_our_own_read_only_memory_is_kept_without_a_copy():
     ours, theirs = memory.aligned_memory(memory.SMALLEST_BLOCK), np.zeros(9, np.uint8)
-    assert not memory.is_immutable(ours)
+    assert memory.frozen(ours) is not ours
     ours.flags.writeable = theirs.flags.writeable = False
-    assert memory.is_immutable(ours[3:])
-    assert memory.is_immutable(np.frombuffer(b"abcd", np.uint8))
-    assert not memory.is_immutable(theirs)
-    assert not memory.is_immutable(np.frombuffer(memoryview(bytearray(4)).toreadonly(), np.uint8))
+    for array in (ours[3:], np.frombuffer(b"abcd", np.uint8)):
+        assert memory.frozen(array) is array
+    for array in (theirs, np.frombuffer(memoryview(bytearray(4)).toreadonly(), np.uint8)):
+        assert memory.frozen(array) is not array

@@ -1,6 +1,6 @@
 """Models saved on one CPU, each beside an input and its outputs there, for others to repeat.
 
-python -m tests.support.saved_models FOLDER MODEL...   saves these models, or else two built-in ones
+python -m tests.support.saved_models FOLDER MODEL...   saves these models, or else the built-in ones
 """
 
 import argparse
@@ -50,6 +50,19 @@ def mobilenet(x):
     return features_and_scores(rng, x)
 
 
+def encoder(x):
+    """Float layers, and linear ones with a range for each row."""
+    rng = np.random.default_rng(2)
+    for *shape, stride, groups in [(8, 5, 5, 3, 4, 1), (20, 3, 3, 8, 1, 1), (20, 3, 3, 1, 2, 20)]:
+        weight = rng.standard_normal(shape, np.float32) / 6
+        x = ops.SiLU()(ops.Conv2d(weight, stride=stride, padding=1, groups=groups)(x))
+    x = ops.LayerNorm(*rng.standard_normal((2, 20), np.float32))(ops.AvgPool2d(2, 1)(x))
+    query, key, value = (ops.DynamicLinear(random_weight(rng, 20, 20))(x) for _ in range(3))
+    x = ops.Add()(x, ops.Attention(x.shape[1])(query, key, value))
+    x = ops.GELU()(ops.Linear(rng.standard_normal((30, 20), np.float32) / 4)(x))
+    return ops.Tanh()(x), ops.Softmax()(x)
+
+
 def outputs_of(model, x):
     y = model(x)
     return y if isinstance(y, tuple) else (y,)
@@ -73,6 +86,6 @@ if __name__ == "__main__":
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for path in arguments.models:
         save(arguments.folder, path.name.split(".")[0], qnn.load(path), (1, 3, 224, 224))
-    for network in [] if arguments.models else [resnet, mobilenet]:
+    for network in [] if arguments.models else [resnet, mobilenet, encoder]:
         shape = (1, 62, 58, 3)
         save(arguments.folder, network.__name__, qnn.trace(network, image(shape)), shape)

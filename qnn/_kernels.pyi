@@ -420,8 +420,16 @@ class SoftmaxStep(LoopStep):
         zero_point: int,
     ) -> None: ...
 
-class QuantizeRowsStep(LoopStep):
-    def __init__(self, isa: InstructionSet, length: int) -> None: ...
+class QuantizeRowsStep(RowStep):
+    def __init__(
+        self,
+        isa: InstructionSet,
+        size: int,
+        length: int,
+        scales: int,
+        zero_points: int,
+        values: int,
+    ) -> None: ...
 
 class RangeStep(RowStep):
     def __init__(self, isa: InstructionSet, size: int, length: int) -> None: ...

@@ -43,6 +43,11 @@ class Task:
         return (*self.outputs, *self.inputs)
 
     @property
+    def is_summary(self) -> bool:
+        """Whether all blocks write to one place. Such a step may read earlier blocks again."""
+        return self.output.strides == (0,)
+
+    @property
     def chain(self) -> list["Task"]:
         return [self, *self.followers]
 
@@ -78,7 +83,7 @@ def _connect(leader: Task, users: dict[Buffer, set[Task]]) -> None:
     last_read = {
         buffer: max(places[user] for user in users[buffer])
         for buffer in (link.output.buffer for link in chain[:-1])
-        if buffer.slot is None and users[buffer] <= places.keys()
+        if buffer.slot is None and all(x in places and not x.is_summary for x in users[buffer])
     }
     tiles: dict[Buffer, int] = {}
     free, stored = list(range(native.CHAIN_TILES)), []
@@ -104,7 +109,7 @@ def _connect(leader: Task, users: dict[Buffer, set[Task]]) -> None:
         return
     first.leader_shift = produced.dtype.itemsize.bit_length() - 1
     for link in stored if produced.buffer in last_read else ():
-        after = places[link] >= last_read[produced.buffer]
+        after = places[link] >= last_read[produced.buffer] and not link.is_summary
         if after and link.output.dtype.itemsize == produced.dtype.itemsize:
             leader.homes[produced.buffer] = link.output.buffer
             return

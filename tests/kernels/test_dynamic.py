@@ -150,6 +150,14 @@ def test_a_range_is_found_by_the_step_that_makes_the_floats(isa):
     assert sum(name.startswith("gemm") and name.endswith("range") for name in kernels) == 1
 
 
+def test_a_range_lends_its_memory_to_no_other_step():
+    graph = float_input(2)
+    places = graph.add("Cast", graph.add("ArgMax", "x", axis=1), to=1)
+    ranged = graph.add_many("DynamicQuantizeLinear", 3, places, name="q")
+    y = product(graph, "MatMulInteger", ranged, bytes_(1, 4), np.uint8(3), floats(4))
+    check(finish(graph, y), floats(300, 9))
+
+
 def test_sums_that_others_read_stay_integers():
     graph = float_input(2)
     ranged = graph.add_many("DynamicQuantizeLinear", 3, "x", name="q")
@@ -157,10 +165,10 @@ def test_sums_that_others_read_stay_integers():
     check(finish(graph, y, graph.nodes[2].output), floats(3, 9))
 
 
-def row_layer(graph, weight, op="DynamicLinear", **attrs):
+def row_layer(graph, weight, op="DynamicLinear", x="x", **attrs):
     parameters = np.float32(weight.scale), np.asarray(weight.zero_point, weight.dtype)
     real = graph.add("DequantizeLinear", weight.values, *parameters, axis=0)
-    return graph.add(op, "x", real, **attrs)
+    return graph.add(op, x, real, **attrs)
 
 
 def test_layers_by_rows_share_their_ranges_and_their_product(isa):
@@ -173,6 +181,20 @@ def test_layers_by_rows_share_their_ranges_and_their_product(isa):
         assert_same_bytes(found, np.stack([ops.DynamicLinear(weight)(row) for row in x]))
     kernels = [step.kernel for step in model.profile(x, repeats=1) if step.kernel != "copy"]
     assert [name.split("_")[0] for name in kernels] == ["quantize", "gemm"]
+
+
+@pytest.mark.parametrize("rows", [1, 5, 110])
+def test_rows_are_quantized_by_the_step_that_makes_them(rows, isa):
+    """With few rows, threads make each in parts."""
+    rng, graph, x = np.random.default_rng(0), float_input(2), floats(rows, 40)
+    first, second = random_weight(rng, 1100, 40), random_weight(rng, 9, 1100)
+    finish(graph, row_layer(graph, second, x=graph.add("Relu", row_layer(graph, first))))
+    expected = ops.DynamicLinear(second)(np.maximum(ops.DynamicLinear(first)(x), 0))
+    for threads in (1, 2, 4):
+        model = qnn.Model(graph, strict=True, threads=threads)
+        assert_same_bytes(model(x), expected)
+    kernels = [step.kernel for step in model.profile(x, repeats=1)]
+    assert sum(name.startswith("gemm") and name.endswith("quantize_rows") for name in kernels) == 1
 
 
 def test_a_layer_does_not_join_one_of_another_branch():

@@ -1,17 +1,11 @@
 # Quantizing floats by their own range: that of each row, of each sample or of a whole tensor.
-#
-# A step that quantizes has as operands the bytes, their scales, their zero points and the floats.
 
 from libc.float cimport FLT_MAX, FLT_MIN
 from libc.math cimport NAN
 
 cdef extern from "kernels/dynamic/ranges.h" nogil:
     void qnn_raise_to(uint32_t*, uint32_t)
-
-cdef enum:
-    # Rows are taken a few at a time, so that one's divisions overlap the search in the next.
-    RANGED_ROWS = 8
-    RANGED_FLOATS = 4096  # they stay in L1 between the search and the rounding
+    uint32_t qnn_count_up(uint32_t*, uint32_t)
 
 
 cdef inline qnn_affine centred_grid(float low, float scale) noexcept nogil:
@@ -33,34 +27,39 @@ cdef inline qnn_affine onnx_grid(const float* bounds) noexcept nogil:
     return centred_grid(bounds[0], width / <float>255) if width > 0 else qnn_affine(1, 0, 0)
 
 
-cdef class QuantizeRowsStep(LoopStep):
-    """The nest is over rows."""
+cdef class QuantizeRowsStep(RowStep):
+    """Quantize each row as soon as it is whole. It can follow the step that makes the floats.
 
-    cdef ptrdiff_t length
+    The output holds all rows' counts, then their scales, their zero points and their bytes. A count
+    starts at 0, and says how much there is of a row that is made in parts.
+    """
 
-    def __init__(self, isa, length):
-        self.length, self.types = length, "BfBf"
+    cdef ptrdiff_t length, scales, zero_points, values
 
-    cdef void run_stretch(self, const Context* context, const Position* at,
-                          ptrdiff_t count) noexcept nogil:
-        cdef uint8_t* output = self.operand_at(context, at, 0)
-        cdef float* scales = <float*>self.operand_at(context, at, 1)
-        cdef uint8_t* zero_points = self.operand_at(context, at, 2)
-        cdef const uint8_t* input = self.operand_at(context, at, 3)
-        cdef ptrdiff_t row, rows, length = self.length, stride = self.loop.strides[0][3]
-        cdef ptrdiff_t together = min(1 + RANGED_FLOATS // length, <ptrdiff_t>RANGED_ROWS)
-        cdef qnn_affine grids[RANGED_ROWS]
+    def __init__(self, isa, size, length, scales, zero_points, values):
+        """The last three are offsets in the output."""
+        self.cover(size, (0, 4))
+        self.length, self.types = length, ".f"
+        self.set(&self.scales, scales)
+        self.set(&self.zero_points, zero_points)
+        self.set(&self.values, values)
+
+    cdef void apply(self, uint8_t** at, ptrdiff_t start, ptrdiff_t count,
+                    Span whole) noexcept nogil:
+        cdef ptrdiff_t length = self.length, row = start // length, first = row * length, part
+        cdef const uint8_t* input = at[1] - 4 * start
         cdef float bounds[2]
-        while count:
-            rows = min(count, together)
-            for row in range(rows):
-                self.kernels.float_range(bounds, input + row * stride, length)
-                grids[row] = own_grid(bounds)
-            for row in range(rows):
-                self.kernels.quantize(output, input, NULL, length, &grids[row])
-                scales[row], zero_points[row] = grids[row].scale, grids[row].zero_point
-                output, input = output + length, input + stride
-            scales, zero_points, count = scales + rows, zero_points + rows, count - rows
+        cdef qnn_affine grid
+        while first < whole.end and min(first + length, whole.end) <= start + count:
+            part = min(first + length, whole.end) - max(first, whole.begin)
+            if part == length or qnn_count_up(<uint32_t*>at[0] + row, part) == <uint32_t>length:
+                self.kernels.float_range(bounds, input + 4 * first, length)
+                grid = own_grid(bounds)
+                self.kernels.quantize(
+                    at[0] + self.values + first, input + 4 * first, NULL, length, &grid)
+                memcpy(at[0] + self.scales + 4 * row, &grid.scale, 4)
+                at[0][self.zero_points + row] = grid.zero_point
+            row, first = row + 1, first + length
 
 
 cdef class RangeStep(RowStep):
@@ -76,7 +75,8 @@ cdef class RangeStep(RowStep):
         self.set(&self.length, length)
         self.types = ".f"
 
-    cdef void apply(self, uint8_t** at, ptrdiff_t start, ptrdiff_t count) noexcept nogil:
+    cdef void apply(self, uint8_t** at, ptrdiff_t start, ptrdiff_t count,
+                    Span whole) noexcept nogil:
         cdef ptrdiff_t sample = 0 if start < self.length else start // self.length, done = 0, part
         cdef uint32_t found[2]
         while done < count:
@@ -88,7 +88,10 @@ cdef class RangeStep(RowStep):
 
 
 cdef class QuantizeSamplesStep(Step):
-    """Quantize `count` times `length` floats. A last operand holds what a RangeStep has found."""
+    """Quantize `count` times `length` floats.
+
+    The operands are the bytes, the scales, the zero points, the floats and a RangeStep's bounds.
+    """
 
     cdef ptrdiff_t count, length
     cdef bint is_onnx

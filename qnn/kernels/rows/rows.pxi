@@ -127,13 +127,14 @@ cdef class RowStep(Step):
         cdef uint8_t memory[(PASSING_TILES + ROW_OPERANDS - 1) * TILE_PITCH + CACHE_LINE]
         cdef uint8_t* tiles = memory + -<uintptr_t>memory % CACHE_LINE
         cdef ptrdiff_t count = 0
+        cdef Span whole = mine
         cdef void* link
         if mine.end - mine.begin > 2 * self.block:
             count = self.unaligned(context, mine.begin)
         while mine.begin < mine.end:
             count, link = count or min(self.block, mine.end - mine.begin), <void*>self
             while link:
-                (<RowStep>link).run_block(context, tiles, mine.begin, count)
+                (<RowStep>link).run_block(context, tiles, mine.begin, count, whole)
                 link = (<RowStep>link).follower
             mine.begin, count = mine.begin + count, 0
 
@@ -147,7 +148,7 @@ cdef class RowStep(Step):
         return <ptrdiff_t>(-<uintptr_t>output % CACHE_LINE) // size if size else 0
 
     cdef inline void run_block(self, const Context* context, uint8_t* tiles, ptrdiff_t start,
-                               ptrdiff_t count) noexcept nogil:
+                               ptrdiff_t count, Span whole) noexcept nogil:
         cdef uint8_t* at[ROW_OPERANDS]
         cdef const Route* route
         cdef int index
@@ -164,9 +165,11 @@ cdef class RowStep(Step):
                 at[index] = gather_block(
                     self.kernels, route, self.operand(context, index),
                     tiles + (PASSING_TILES + index - 1) * TILE_PITCH, start, count)
-        self.apply(at, start, count)
+        self.apply(at, start, count, whole)
 
-    cdef void apply(self, uint8_t** at, ptrdiff_t start, ptrdiff_t count) noexcept nogil:
+    cdef void apply(self, uint8_t** at, ptrdiff_t start, ptrdiff_t count,
+                    Span whole) noexcept nogil:
+        """Compute one of the blocks, which come in order, of the span `whole`."""
         self.kernel(at[0], at[1], at[2], count, at[3])
 
 

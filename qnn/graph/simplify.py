@@ -369,7 +369,7 @@ class _Rewriter:
         auto_pad = node.attrs.get("auto_pad", "NOTSET")
         if auto_pad not in ("NOTSET", "VALID") or not self._values(pad.inputs[1:]):
             return None
-        value = self._constants.get(pad.input(2), np.zeros((), np.float32))
+        value = self._constants.get(pad.input(2), np.zeros((), self._types[pad.inputs[0]].dtype))
         axes = self._constants.get(pad.input(3))
         pairs = np.array(pad_pairs(self._constants[pad.inputs[1]], weight.ndim, axes))
         for link in chain:

@@ -66,7 +66,9 @@ class Schedule:
     def new(self, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> View:
         """Return a view of fresh arena memory. Steps write int8 in its unsigned form."""
         if math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
-            raise ValueError(f"a tensor of shape {shape} exceeds {MAX_ELEMENTS} elements")
+            raise ValueError(
+                f"a tensor of shape {shape} exceeds the limit of {MAX_ELEMENTS} elements"
+            )
         buffer = Buffer(math.prod(shape) * dtype.itemsize)
         strides = dense_strides(shape, dtype.itemsize, order)
         return View(buffer, shape, strides, dtype, flipped=dtype == INT8)

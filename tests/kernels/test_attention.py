@@ -7,12 +7,9 @@ import qnn
 from qnn.graph.ir import Graph, TensorInfo
 from qnn.operations.attention import attention, rotary_embedding
 from qnn.runtime import settings
+from tests.support.arrays import floats
 
 LOWEST = np.finfo(np.float32).min
-
-
-def floats(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
 def one_node(op, *inputs, **attrs):

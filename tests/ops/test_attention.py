@@ -7,7 +7,8 @@ import pytest
 
 import qnn
 from qnn import ops
-from tests.kernels.test_attention import additive, floats, in_float64, operands, padding
+from tests.kernels.test_attention import additive, in_float64, operands, padding
+from tests.support.arrays import floats
 
 QUERY, KEY, VALUE = np.split(floats(2, 7, 36), 3, 2)
 MASK = padding(7, 3)

@@ -201,7 +201,7 @@ DEFINE_WIDTH(4)
 static void attend(const qnn_attention_args *a) {
   const int vectors = (a->query_count - 1) / FLOAT_LANES + 1;
   const key_range keys = apply_masks(a, vectors);
-  strip_row *const scores = (strip_row *)a->scores, *const result = (strip_row *)a->result;
+  strip_row *const result = (strip_row *)a->result;
   strip_row peaks, totals = {0};
   // Not minus infinity, so that a query that sees no key gets weights of 0 and no NaN.
   for (int v = 0; v < vectors; v++) peaks[v] = splat(-__FLT_MAX__);

@@ -49,6 +49,35 @@ def test_text(name, attention):
     )
 
 
+class MeanPooled(torch.nn.Module):
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, ids, mask):
+        states, weights = self.module(ids, attention_mask=mask)[0], mask[..., None].float()
+        return torch.nn.functional.normalize((states * weights).sum(1) / weights.sum(1))
+
+
+@pytest.mark.parametrize("name", ["roberta", "mpnet"])
+def test_an_embedding_has_the_same_bytes_alone_and_padded(name):
+    module = MeanPooled(encoder(name, "eager", vocab_size=50, intermediate_size=32)).eval()
+    model, (ids, mask) = from_torch(module, padded(2, 8)), padded(3, 41)
+    assert_same(model, module, ids, mask)
+    for each in (model, quantize_model(model)):
+        assert each.exact
+        assert each(ids, mask)[1].tobytes() == each(ids[1:2, :21], mask[1:2, :21]).tobytes()
+
+
+def test_memory_grows_with_the_tokens():
+    module = encoder("bert", vocab_size=50, intermediate_size=32)
+    model, arenas = from_torch(module, padded(2, 8), threads=1), []
+    for length in (128, 512):
+        model(*padded(4, length))
+        arenas.append(model.arena_bytes)
+    assert arenas[1] <= 4 * arenas[0]
+
+
 def test_a_tokenizers_output_is_the_example():
     module = encoder("bert", vocab_size=50, intermediate_size=32)
 

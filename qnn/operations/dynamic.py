@@ -156,7 +156,7 @@ def _with_scaling(bare: _Layer, graph: Surroundings, axis: int, rank: int) -> _L
     if not both or both.op != "Mul" or graph.inputs[cast.output].dtype != FLOAT32:
         return bare
     input_scale = "".join(source.outputs[1:2])
-    if not (factors := per_channel(both, input_scale)):
+    if input_scale not in both.inputs or not (factors := per_channel(both, input_scale)):
         return bare
     nodes, scales = (product, cast, scaled), bare.scales * factors[0]
     layer = bare._replace(nodes=nodes, scales=scales, input_scale=input_scale)

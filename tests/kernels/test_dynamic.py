@@ -158,6 +158,14 @@ def test_a_range_lends_its_memory_to_no_other_step():
     check(finish(graph, y), floats(300, 9))
 
 
+def test_another_scale_than_the_inputs_is_not_mistaken_for_it():
+    graph = float_input(2)
+    values, scale, zero_point = graph.add_many("DynamicQuantizeLinear", 3, "x", name="q")
+    ranged = values, graph.add("Sqrt", scale), zero_point
+    y = product(graph, "MatMulInteger", ranged, bytes_(9, 4), np.uint8(3), floats(4))
+    check(finish(graph, y), floats(3, 9))
+
+
 def test_sums_that_others_read_stay_integers():
     graph = float_input(2)
     ranged = graph.add_many("DynamicQuantizeLinear", 3, "x", name="q")

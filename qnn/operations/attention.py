@@ -147,10 +147,13 @@ def _joined_view(x: View, rank: int) -> View:
 
 def _terms(site: Site, mask: Input | None) -> tuple[Input, ...]:
     """Leave a sum to the kernel: a bias of positions plus a padding mask would be large."""
-    node = mask and site.graph.producers.get(mask.name)
-    if mask and node and node.op == "Add" and mask.dtype == FLOAT32 and not mask.is_static:
-        return tuple(site.graph.inputs[name] for name in node.inputs)
-    return (mask,) if mask else ()
+    if mask is None:
+        return ()
+    node = site.graph.producers.get(mask.name)
+    if not node or node.op != "Add" or node in site.graph.absorbed:
+        return (mask,)
+    terms = tuple(site.graph.inputs[name] for name in node.inputs)
+    return terms if mask.dtype == FLOAT32 and not mask.is_static else (mask,)
 
 
 def _prepare_attention(

@@ -8,6 +8,7 @@ from qnn.graph.ir import Graph, TensorInfo
 from qnn.operations.attention import attention, rotary_embedding
 from qnn.runtime import settings
 from tests.support.arrays import floats
+from tests.support.float_graphs import float_model
 
 LOWEST = np.finfo(np.float32).min
 
@@ -109,6 +110,22 @@ def test_what_is_not_finite_spreads_as_in_the_reference(index, poison, isa):
         found = attend(*inputs, *mask, **attrs)
         np.testing.assert_allclose(found, in_float64(*inputs, *mask, **attrs), atol=3e-6)
         assert (found[np.isnan(found)].view(np.uint32) == 0x7FC00000).all()
+
+
+@pytest.mark.parametrize("projected", [False, True])
+def test_a_mask_that_is_a_sum(projected, planned_kernels):
+    """The kernel adds the terms itself, unless the layer that makes one has taken over the sum."""
+    x, weight = floats(2, 2, 7, 4), floats(7, 4)
+    offsets = floats(2, 2, 7, 7) if projected else additive(padding(7, 3), -1e4)
+
+    def build(add, offsets, x):
+        bias = add("Linear", x, weight) if projected else floats(7, 7)
+        return add("Attention", x, x, x, add("Add", bias, offsets))
+
+    found = float_model(build, offsets=offsets.shape, x=x.shape)(offsets, x)
+    mask = (x @ weight.T if projected else floats(7, 7)) + offsets
+    np.testing.assert_allclose(found, in_float64(x, x, x, mask), atol=3e-6)
+    assert "add" not in planned_kernels
 
 
 def test_a_new_length_is_not_planned_again(planned_kernels):

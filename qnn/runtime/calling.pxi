@@ -55,7 +55,7 @@ cdef class NamedCall:
         if other_names:
             named.other_names = other_names
         for index in range(len(keys)):
-            PyDict_SetItem(named, keys[index], values if len(keys) == 1 else (<tuple?>values)[index])
+            PyDict_SetItem(named, keys[index], values if len(keys) == 1 else values[index])
         return named
 
 

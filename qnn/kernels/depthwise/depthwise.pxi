@@ -2,6 +2,9 @@
 
 from functools import reduce
 
+cdef extern from * nogil:
+    void prefetch "__builtin_prefetch"(const void*, int, int)
+
 
 cdef class DepthwiseStep(LoopStep):
     """The nest is over (image, output plane, output row).
@@ -64,7 +67,16 @@ cdef class DepthwiseStep(LoopStep):
         arguments.output = self.operand_at(context, at, 0) + begin * self.output_pitch
         if context.thread == 0 and context.team > 1 and self.flipped_weights:
             self.turn_upwards(&arguments)
+        if context.team > 1 and arguments.height > 1:
+            self.fetch_first_rows(&arguments)
         self.tile.run(&arguments)
+
+    cdef inline void fetch_first_rows(self, const qnn_depthwise_args* arguments) noexcept nogil:
+        """Another core may have written them, and the tile would wait for one line at a time."""
+        cdef ptrdiff_t first = arguments.first_row, row, line
+        for row in range(max(first, 0), min(first + arguments.height - 1, arguments.input_rows)):
+            for line in range(self.pitch // CACHE_LINE):
+                prefetch(arguments.input + row * arguments.input_pitch + line * CACHE_LINE, 0, 2)
 
     cdef inline void turn_upwards(self, qnn_depthwise_args* arguments) noexcept nogil:
         """Describe the same rows from the last to the first.

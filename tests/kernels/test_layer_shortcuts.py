@@ -72,6 +72,19 @@ def test_a_relu_from_zero_rounds_alike_on_both_sides_of_its_shortcut(reach, inpu
     assert_same(ops.Conv2d(weight, bias, groups=groups, **output)(x).values, expected)
 
 
+@pytest.mark.usefixtures("isa", "threaded")
+@pytest.mark.parametrize("padding", [0, 1, 3])
+@pytest.mark.parametrize("height", [4, 5, 6, 31])
+def test_a_depthwise_relu_takes_rows_in_threes_between_the_paddings(height, padding):
+    rng, output = np.random.default_rng(0), {"output_scale": 200, "output_zero_point": 0}
+    x = random_tensor(rng, (1, height, 7, 64), scale=1)
+    weight = QTensor(random_weight(rng, 64, 3, 3, 1).values, 1, 0)
+    sums = reference.convolution_sums(x, weight, (1, 1), [(padding,) * 2] * 2, (1, 1), 64)
+    expected = reference.requantize(sums, x, weight, None, **output)
+    assert len(np.unique(expected)) > 50
+    assert_same(ops.Conv2d(weight, padding=padding, groups=64, **output)(x).values, expected)
+
+
 @given(st.integers(0, 2**16), st.integers(28, 50), st.integers(0, 255))
 def test_a_narrowed_bias_gives_the_same_byte_for_every_sum(seed, bits, zero_point):
     rng, reach = np.random.default_rng(seed), 3000

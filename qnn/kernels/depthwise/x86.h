@@ -11,7 +11,8 @@ typedef struct {
   // A word strip is half a vector of bytes, so that AVX2 has the registers for its sums.
   int depth, vectors;
   bool zips_column;
-  bool edge;  // the strip may read padded columns, be short, or give floats
+  bool edge;           // the strip may read padded columns, be short, or give floats
+  bool has_real_rows;  // so that none is checked for padding
 } depthwise_form;
 
 #define EACH_VECTOR(f) QNN_UNROLL for (int v = 0; v < f.vectors; v++)
@@ -29,6 +30,7 @@ typedef struct {
   ptrdiff_t offsets[5];
   byte_mask inside[5];
   const uint8_t *input;
+  uint8_t *output;
   ptrdiff_t start, y;
   bool at_border;
 } depthwise_strip;
@@ -67,7 +69,7 @@ QNN_INLINE void load_taps(vec *x, const qnn_depthwise_args *args, const depthwis
                           const int count, const depthwise_form f) {
   const bool words = f.element == QNN_WORDS;
   const vec padding = words ? V(set1_epi16)(args->padding) : V(set1_epi8)(args->padding);
-  if (__builtin_expect((size_t)s->y >= (size_t)args->input_rows, 0)) {
+  if (!f.has_real_rows && __builtin_expect((size_t)s->y >= (size_t)args->input_rows, 0)) {
     QNN_UNROLL for (int t = 0; t < count; t++)
       x[t] = padding;
     return;
@@ -170,24 +172,37 @@ QNN_INLINE void store_strip(uint8_t *output, const vec *acc, ptrdiff_t count, qn
   }
 }
 
+QNN_INLINE void finish_row(const qnn_depthwise_args *args, const depthwise_block *b,
+                           const range_vectors *range, depthwise_strip *s, ptrdiff_t count,
+                           qnn_result result, const depthwise_form f) {
+  QNN_UNROLL for (int t = f.height - f.stride; t < f.height; t++)
+    take_row(args, b, s, t, f);
+  store_strip(s->output, s->acc[0], count, result, b, range, f);
+  QNN_UNROLL for (int k = 0; k < (f.height - 1) / f.stride; k++)
+    EACH_VECTOR(f) s->acc[k][v] = s->acc[k + 1][v];
+  s->output += args->output_pitch;
+}
+
 QNN_INLINE void slide_strip(const qnn_depthwise_args *args, const depthwise_block *b,
                             const range_vectors *range, const uint8_t *top, ptrdiff_t start,
                             ptrdiff_t count, bool at_border, const depthwise_form f) {
   const qnn_result result = args->requantization.result;
-  uint8_t *output = args->output + start * result_bytes(result);
   depthwise_strip s = {.input = top, .start = start, .y = args->first_row, .at_border = at_border};
+  s.output = args->output + start * result_bytes(result);
   if (f.square) locate_taps(&s, args->taps, f.height, f);
   QNN_UNROLL for (int t = 0; t < f.height - f.stride; t++)
     take_row(args, b, &s, t, f);
   ptrdiff_t rows = args->rows;
-  do {
-    QNN_UNROLL for (int t = f.height - f.stride; t < f.height; t++)
-      take_row(args, b, &s, t, f);
-    store_strip(output, s.acc[0], count, result, b, range, f);
-    QNN_UNROLL for (int k = 0; k < (f.height - 1) / f.stride; k++)
-      EACH_VECTOR(f) s.acc[k][v] = s.acc[k + 1][v];
-    output += args->output_pitch;
-  } while (--rows);
+  // Three rows bring the sums back to the registers that they started in, so none is copied.
+  if (!f.edge && f.height == 3 && f.stride == 1 && result == QNN_TO_RECTIFIED && s.y >= 0) {
+    depthwise_form inside = f;
+    inside.has_real_rows = true;
+    for (; rows >= 3 && s.y + 3 <= args->input_rows; rows -= 3) {
+      QNN_UNROLL for (int i = 0; i < 3; i++)
+        finish_row(args, b, range, &s, count, QNN_TO_RECTIFIED, inside);
+    }
+  }
+  for (; rows; rows--) finish_row(args, b, range, &s, count, result, f);
 }
 
 QNN_INLINE void depthwise_strips(const qnn_depthwise_args *shared, const int element,
@@ -229,8 +244,9 @@ QNN_INLINE void depthwise_strips(const qnn_depthwise_args *shared, const int ele
 #define EACH_FORM(X, ...)                                                                         \
   X(__VA_ARGS__, 1, 1, 0)                                                                         \
   X(__VA_ARGS__, 3, 1, 0)                                                                         \
-  X(__VA_ARGS__, 3, 2, 0) X(__VA_ARGS__, 5, 1, 0) X(__VA_ARGS__, 5, 2, 0) X(__VA_ARGS__, 3, 1, 1) \
-      X(__VA_ARGS__, 3, 2, 1) X(__VA_ARGS__, 5, 1, 1) X(__VA_ARGS__, 5, 2, 1)
+  X(__VA_ARGS__, 3, 2, 0)                                                                         \
+  X(__VA_ARGS__, 5, 1, 0) X(__VA_ARGS__, 5, 2, 0) X(__VA_ARGS__, 3, 1, 1) X(__VA_ARGS__, 3, 2, 1) \
+      X(__VA_ARGS__, 5, 1, 1) X(__VA_ARGS__, 5, 2, 1)
 #define DEPTHWISE(name, element)                                             \
   EACH_FORM(DEPTHWISE_FORM, name, element)                                   \
   static void name(const qnn_depthwise_args *args) {                         \

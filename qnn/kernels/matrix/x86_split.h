@@ -193,8 +193,7 @@ QNN_INLINE void pair_excesses(const split_block *block, ptrdiff_t count) {
 // Return, in sixteenths, how many excesses make a span cost as much as on words. Listing one costs
 // about as much as multiplying it by six vectors of columns.
 QNN_INLINE ptrdiff_t affordable_excesses(const qnn_gemm_args *args) {
-  if (args->rows < FEWEST_WIDENING_ROWS) return 13;
-  return 8 * args->columns / (args->columns + 6 * LANES);
+  return (args->rows < FEWEST_WIDENING_ROWS ? 13 : 8) * args->columns / (args->columns + 6 * LANES);
 }
 
 QNN_INLINE void split_rows(const qnn_gemm_args *shared, const bool is_signed) {

@@ -102,6 +102,7 @@ def _with_sum(site: Site, last: Node, axes: Shape, axis: int, outputs: int) -> T
 
 
 def _slopes(graph: Surroundings, reader: Node, axis: int, rank: int, outputs: int) -> Array | None:
+    slopes: Array | None
     if reader.op == "LeakyRelu":
         slopes = np.array(reader.attrs.get("alpha", 0.01), FLOAT32)
     elif (slopes := graph.constant(graph.inputs[reader.inputs[1]])) is None:

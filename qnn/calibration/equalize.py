@@ -38,6 +38,8 @@ _FLOORS = (1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 64)
 _WEIGHT_ERROR_LEFT = 0.5
 # Smoothing must promise to remove this share of a layer's noise to be worth its multiplication.
 _SMOOTHING_GAIN = 0.2
+# As shares of the median: a smaller gain or weight says that a channel is unused, and no more.
+_LEAST_GAIN, _LEAST_WEIGHT = 0.5, 0.1
 
 
 class Stream(NamedTuple):
@@ -95,6 +97,33 @@ def smoothing_factors(
             readers = [_Reader(graph, node, statistics) for node in layers]
             if (factors := _best_factors([statistics[name]], readers, _SMOOTHING_GAIN)) is not None:
                 found[name] = factors.astype(np.float32)
+    return found
+
+
+def smoothing_without_samples(placement: Placement) -> dict[str, Array]:
+    """Return divisors that share the unevenness of channels between inputs and linear weights.
+
+    As in SmoothQuant, each is the root of a channel's size over that of the weights that read it.
+    Only a norm's gain and bias tell the former; other channels count as equal.
+    """
+    graph, producers, found = placement.graph, placement.graph.producers(), {}
+
+    def relative(squares: Array, least: float) -> Array:
+        return np.asarray(np.maximum(np.sqrt(squares / (np.median(squares) or np.inf)), least))
+
+    for name, layers in placement.layers_by_input.items():
+        if all(node.op == "Linear" and node.inputs[1] not in placement.shared for node in layers):
+            weights = [graph.constants[node.inputs[1]] for node in layers]
+            columns = np.mean([np.square(w).mean(0, float) for w in weights], 0)
+            sizes, norm = np.zeros_like(columns), producers.get(name)
+            if norm and norm.op in ("LayerNormalization", "RMSNormalization"):
+                # A gain scales values of a few standard deviations, and a bias comes once.
+                for parameter, share in zip(norm.inputs[1:], (1, 0.5), strict=False):
+                    values = graph.constants.get(parameter)
+                    if values is not None and values.shape == sizes.shape:
+                        sizes += np.square(share * values)
+            ratios = relative(sizes, _LEAST_GAIN) / relative(columns, _LEAST_WEIGHT)
+            found[name] = np.sqrt(ratios / np.median(ratios)).astype(np.float32)
     return found
 
 

@@ -37,13 +37,14 @@ class Calibration:
 
     def integers(self, node: Node, input_scale: float | None, smoothed: bool) -> IntegerLayer:
         """Return a layer's weights, which are rounded when first asked for."""
+        factors = self.smoothing[node.inputs[0]].ravel() if smoothed else None
         if node in self.fits:
-            factors = self.smoothing[node.inputs[0]].ravel() if smoothed else None
             return self.fits[node].integers(input_scale, factors)
         constants = self.placement.graph.constants
         weight = constants[weight_name(node)]
         if (kind := (identity(weight), node.op == "ConvTranspose")) not in self._nearest:
-            self._nearest[kind] = nearest_integers(node, weight)
+            scaled = weight if factors is None else weight * factors  # It is then not shared.
+            self._nearest[kind] = nearest_integers(node, scaled)
         return IntegerLayer(*self._nearest[kind], constants.get(node.input(2), np.zeros(0)))
 
 

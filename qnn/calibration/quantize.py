@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from qnn.calibration.costs import Costs
+from qnn.calibration.equalize import smoothing_without_samples
 from qnn.calibration.fitting import Calibration, calibrate
 from qnn.calibration.noise import Judge
 from qnn.calibration.placement import Placement, Precision
@@ -101,7 +102,8 @@ def _without_samples(graph: Graph, excluded: set[str]) -> Graph:
     paying = [
         node for tie in placement.tied(chosen) if max(map(costs.gain, tie)) > 0 for node in tie
     ]
-    return rewrite(Calibration(placement), dict.fromkeys(paying or chosen, Precision.FLOATS))
+    calibration = Calibration(placement, smoothing=smoothing_without_samples(placement))
+    return rewrite(calibration, dict.fromkeys(paying or chosen, Precision.FLOATS))
 
 
 def _require_layers(layers: Collection[Node]) -> None:

@@ -185,11 +185,30 @@ def test_an_encoder_gets_a_range_for_each_row_and_an_8_bit_table(samples):
     assert accuracy(source, model, TEXTS) > 20
 
 
-def test_samples_smooth_an_encoder_s_outlier_channels():
-    source = float_model(encoder, x=("n", "t"))
-    plain, smooth = (qnn.quantize_model(source, each) for each in (None, TEXTS[:10]))
-    assert accuracy(source, smooth, TEXTS[10:]) > accuracy(source, plain, TEXTS[10:]) + 5
-    assert qnn.compare(source, plain, TEXTS)[0].name.startswith("up")
+def test_samples_smooth_outlier_channels_that_no_weight_gives_away():
+    def build(add, x):
+        shift, weight = F([30] + [0] * 63), weights(64, 64)
+        uneven = add("Add", add("Tanh", x), shift)
+        hidden = add("Linear", uneven, weight, -weight @ shift, name="first")
+        return add("Linear", add("Tanh", hidden), weights(64, 64, seed=1))
+
+    source, fresh = float_model(build, x=(16, 64)), batches(16, 64, seed=1)
+    plain, smooth = (qnn.quantize_model(source, each) for each in (None, batches(16, 64)))
+    assert accuracy(source, smooth, fresh) > accuracy(source, plain, fresh) + 5
+    assert qnn.compare(source, plain, fresh)[0].name == "first"
+
+
+@pytest.mark.parametrize(
+    "samples", [None, batches(16, 64)], ids=["without samples", "with samples"]
+)
+def test_large_weights_for_a_channel_of_small_values_do_not_drown_the_others(samples):
+    gains = F([0.01] + [1] * 63)
+
+    def build(add, x):
+        return add("Linear", add("LayerNormalization", x, gains), weights(64, 64) / gains)
+
+    source = float_model(build, x=(16, 64))
+    assert accuracy(source, qnn.quantize_model(source, samples), batches(16, 64, seed=1)) > 30
 
 
 def test_what_needs_samples_asks_for_them():

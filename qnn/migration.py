@@ -36,7 +36,8 @@ def _unguarded(node: Node) -> Node:
 def upgrade_graph(graph: Graph) -> Graph:
     """Version 1 wrapped each node of a branch in a When, whose first input was the condition."""
     nodes = [_unguarded(node) if node.op == "When" else node for node in graph.nodes]
-    return Graph(**vars(graph) | {"nodes": nodes})  # A pickled one lacks the later fields.
+    fields: dict[str, Any] = vars(graph) | {"nodes": nodes}
+    return Graph(**fields)  # A pickled one lacks the later fields.
 
 
 def upgrade_operator(state: dict[str, Any]) -> dict[str, Any]:

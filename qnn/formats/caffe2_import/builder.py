@@ -69,7 +69,7 @@ class Caffe2Builder(GraphBuilder):
 
     def run(self, operators: Sequence[Caffe2Op]) -> None:
         for op in operators:
-            with self.translating(op.kind, op.name):
+            with self.translating(op.kind, op.name), np.errstate(all="ignore"):
                 result = TRANSLATORS[op.kind](self, op)
             self.blobs.update(dict.fromkeys(op.outputs[1:]))
             self.blobs[op.outputs[0]] = result

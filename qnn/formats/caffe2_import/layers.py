@@ -126,9 +126,8 @@ def scale_channels(b: Caffe2Builder, op: Caffe2Op) -> Blob:
     if op.base != "AffineChannel":
         if not op.integer("is_test", 0):
             raise ValueError("it is in training mode; export the net for inference")
-        with np.errstate(all="ignore"):
-            factor = factor / np.sqrt(b.array(op, 4).astype(np.float64) + op.real("epsilon", 1e-5))
-            offset = offset - factor * b.array(op, 3)
+        factor = factor / np.sqrt(b.array(op, 4).astype(np.float64) + op.real("epsilon", 1e-5))
+        offset = offset - factor * b.array(op, 3)
     along = (-1, *[1] * (rank - 2))
     y = b.add("Mul", b.image(op, rank), factor.astype(np.float32).reshape(along))
     return b.image_result(op, b.add("Add", y, offset.astype(np.float32).reshape(along)), rank)

@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 
 from qnn.errors import import_extra
-from qnn.formats.torch_import.sizes import broadcast_shape, is_constant, symbolic, torch
+from qnn.formats.torch_import.sizes import broadcast_shape, is_constant, symbolic, torch, unchecked
 
 aten = torch.ops.aten
 decompositions = import_extra("torch._decomp", "torch").decomposition_table
 
+_FEW_POINTS = 25  # PyTorch's own limit in cdist
 _SIZE_BLIND = """
     __and__ __iand__ __ior__ __ixor__ __or__ __xor__ absolute adjoint arctan argsort atleast_1d
     atleast_2d atleast_3d clip concat concatenate divide dstack fliplr flipud greater greater_equal
@@ -58,6 +59,15 @@ def _with_mean(spread: Any, x: Any, *options: Any) -> Any:
     axes, correction, keep = options if len(options) == 3 else (None, *options, False)
     correction = 1 if correction is None else float(correction)
     return spread(x, axes, correction=correction, keepdim=keep), x.mean(axes, keep)
+
+
+def _distances(x: Any, y: Any, order: float, mode: int | None) -> Any:
+    """Like PyTorch, take many Euclidean distances from a product, which needs less memory."""
+    is_large = max(unchecked([x.size(-2), y.size(-2)])) > _FEW_POINTS
+    if order != 2 or not (mode == 1 or (not mode and is_large)):
+        return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), order, -1)
+    squares = (x * x).sum(-1, True) + (y * y).sum(-1).unsqueeze(-2)
+    return (squares - 2 * x @ y.transpose(-1, -2)).clamp_min(0).sqrt()
 
 
 def _take_along(x: Any, indices: Any, axis: int | None) -> Any:
@@ -198,7 +208,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "std_mean": functools.partial(_with_mean, torch.std),
     "var_mean": functools.partial(_with_mean, torch.var),
     "take_along_dim": _take_along,
-    "cdist": lambda x, y, p, _: (x.unsqueeze(-2) - y.unsqueeze(-3)).norm(p, -1),
+    "cdist": _distances,
     "exp2": lambda x: 2.0**x,
     "trunc": lambda x: torch.where(x < 0, x.ceil(), x.floor()),
     "expand_as": lambda x, like: x.expand(like.shape),

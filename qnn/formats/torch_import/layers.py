@@ -1,5 +1,6 @@
 """Layers with weights or windows, float and quantized."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -156,7 +157,10 @@ def max_pool(b: TorchBuilder, x: Any, *args: Any) -> str:
 @translates(_in_all_ranks("avg_pool{}"))
 def average_pool(b: TorchBuilder, x: Any, *args: Any) -> str:
     if args[5:] and args[5] is not None:
-        raise ValueError("it has a divisor_override")
+        if args[3]:
+            raise ValueError("it has both a divisor_override and ceil_mode")
+        means = average_pool(b, x, *args[:4], True)
+        return b.scaled(means, math.prod(_each(args[0], _rank(b))) / args[5])
     # The qnnpack engine's own kernel counts the padding, whatever it is told.
     is_bytes = b.op == "avg_pool2d" and b.result.torch_dtype == torch.quint8
     in_qnnpack = is_bytes and not args[3] and torch.backends.quantized.engine == "qnnpack"

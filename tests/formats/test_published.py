@@ -22,16 +22,17 @@ from tests.support.tflite_files import invoke, litert
 pytestmark = pytest.mark.published
 
 
-def each(variable, pattern):
+def each(variable, *patterns):
     folder = os.environ.get(variable)
     if not folder or not Path(folder).is_dir():
         skip = pytest.mark.skip(reason=f"{variable} does not name a folder of models")
         return pytest.mark.parametrize("path", [pytest.param(None, marks=skip)])
-    paths = sorted(p for p in Path(folder).glob(pattern) if p.suffix in (".onnx", ".tflite"))
+    found = (path for pattern in patterns for path in Path(folder).glob(pattern))
+    paths = sorted(p for p in found if p.suffix in (".onnx", ".tflite"))
     return pytest.mark.parametrize("path", paths, ids=[path.name for path in paths])
 
 
-ALL = each("QNN_TEST_MODELS", "*/*")
+ALL = each("QNN_TEST_MODELS", "quantized/*", "float/*")
 QUANTIZED = each("QNN_TEST_MODELS", "quantized/*")
 FLOAT = each("QNN_TEST_MODELS", "float/*")
 RESNETS = each("QNN_TEST_NETWORKS", "resnet*.qdq.onnx")

@@ -17,7 +17,7 @@ from PIL import Image
 import qnn
 from qnn.cli import main
 from tests.support import caffe2_nets, small_models
-from tests.support.onnx_models import floats
+from tests.support.arrays import floats
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

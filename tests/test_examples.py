@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from tests.support import small_models
-from tests.support.onnx_models import floats
+from tests.support.arrays import floats
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

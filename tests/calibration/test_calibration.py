@@ -11,6 +11,7 @@ import pytest
 import qnn
 from qnn.calibration.ranges import METHODS
 from qnn.calibration.samples import spooled
+from tests.support.arrays import floats
 from tests.support.float_graphs import (
     accuracy,
     batches,
@@ -21,7 +22,6 @@ from tests.support.float_graphs import (
     residual_classifier,
     weights,
 )
-from tests.support.onnx_models import floats
 from tests.support.small_models import write_float_onnx
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -7,6 +7,7 @@ import qnn
 from qnn.calibration import fitting, quantize
 from qnn.calibration import weights as weight_fitting
 from qnn.calibration.ranges import Grid
+from tests.support.arrays import floats
 from tests.support.float_graphs import (
     accuracy,
     batches,
@@ -18,7 +19,6 @@ from tests.support.float_graphs import (
     rounded_tensors,
     weights,
 )
-from tests.support.onnx_models import floats
 
 pytestmark = pytest.mark.filterwarnings("error")
 

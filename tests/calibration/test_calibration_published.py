@@ -8,8 +8,9 @@ import pytest
 from PIL import Image, ImageDraw
 
 import qnn
+from tests.support.arrays import bytes_
 from tests.support.float_graphs import decibels
-from tests.support.onnx_models import LEVELS, bytes_, run_onnxruntime
+from tests.support.onnx_models import LEVELS, run_onnxruntime
 
 pytestmark = pytest.mark.published
 

@@ -5,6 +5,7 @@ import pytest
 
 import qnn
 from qnn.calibration import noise, quantize
+from tests.support.arrays import floats
 from tests.support.float_graphs import (
     accuracy,
     batches,
@@ -17,7 +18,6 @@ from tests.support.float_graphs import (
     rounded_tensors,
     weights,
 )
-from tests.support.onnx_models import floats
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -18,9 +18,10 @@ import qnn
 from qnn import images
 from qnn.cli import main
 from tests.support import small_models
+from tests.support.arrays import floats
 from tests.support.caffe2_nets import Caffe2Nets
 from tests.support.float_graphs import float_model, quantized_layers, weights
-from tests.support.onnx_models import floats, make_model
+from tests.support.onnx_models import make_model
 from tests.support.small_models import photo
 from tests.support.tflite_files import TFLiteFile
 

@@ -8,8 +8,9 @@ import pytest
 
 import qnn
 from qnn.cli import main
+from tests.support.arrays import floats
 from tests.support.caffe2_nets import Caffe2Nets, add_op, classifier, steps
-from tests.support.onnx_models import LEVELS, floats, run_onnxruntime
+from tests.support.onnx_models import LEVELS, run_onnxruntime
 
 X = floats(3, 3, 8, 8)
 

@@ -14,7 +14,8 @@ import qnn
 from qnn.formats.caffe2_import import builder as caffe2
 from qnn.formats.onnx_import import CONVERTERS
 from qnn.formats.tflite_import.builder import TRANSLATORS
-from tests.support.onnx_models import floats, one_node
+from tests.support.arrays import floats
+from tests.support.onnx_models import one_node
 from tests.support.tflite_files import TFLiteFile, random_values
 
 SUFFIXES = [".onnx", ".tflite", ".qnn"]

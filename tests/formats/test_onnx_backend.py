@@ -18,7 +18,8 @@ from qnn.formats.onnx_import import CONVERTERS
 from qnn.graph.inference import Types
 from qnn.graph.interpreter import run_graph
 from qnn.operations.dtypes import DTYPES
-from tests.support.onnx_models import assert_like_onnxruntime, bytes_, floats, make_model, one_node
+from tests.support.arrays import bytes_, floats
+from tests.support.onnx_models import assert_like_onnxruntime, make_model, one_node
 
 DOCS = (Path(__file__).parents[2] / "docs" / "importing.md").read_text(encoding="utf-8")
 

@@ -6,8 +6,9 @@ import pytest
 from onnx import helper
 
 import qnn
+from tests.support.arrays import bytes_
 from tests.support.layers import VIEWS
-from tests.support.onnx_models import bytes_, make_model
+from tests.support.onnx_models import make_model
 
 U8, I8, F32 = np.uint8, np.int8, np.float32
 

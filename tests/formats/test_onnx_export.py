@@ -9,6 +9,7 @@ import pytest
 import qnn
 from qnn import ops
 from qnn.graph.ir import Graph, TensorInfo
+from tests.support.arrays import bytes_, floats
 from tests.support.float_graphs import (
     batches,
     conv,
@@ -17,7 +18,7 @@ from tests.support.float_graphs import (
     residual_classifier,
     weights,
 )
-from tests.support.onnx_models import LEVELS, bytes_, floats, run_onnxruntime
+from tests.support.onnx_models import LEVELS, run_onnxruntime
 from tests.support.small_models import write_tflite
 
 

@@ -8,7 +8,8 @@ from onnx.helper import make_node
 
 from qnn.errors import ModelError
 from qnn.formats.onnx_import import graph_from_onnx, read_onnx
-from tests.support.onnx_models import floats, make_model, one_node
+from tests.support.arrays import floats
+from tests.support.onnx_models import make_model, one_node
 
 X, WEIGHT = floats(2, 3), floats(3, 4)
 

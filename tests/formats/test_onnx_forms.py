@@ -8,15 +8,9 @@ from onnx.helper import make_node
 import qnn
 from qnn import backend
 from qnn.formats.onnx_import import graph_from_onnx
+from tests.support.arrays import bytes_, floats
 from tests.support.float_graphs import decibels
-from tests.support.onnx_models import (
-    assert_like_onnxruntime,
-    bytes_,
-    floats,
-    make_model,
-    one_node,
-    run_onnxruntime,
-)
+from tests.support.onnx_models import assert_like_onnxruntime, make_model, one_node, run_onnxruntime
 
 X = floats(1, 4, 6, 6)
 

@@ -11,14 +11,8 @@ import qnn
 from qnn.formats.onnx_import import graph_from_onnx
 from qnn.graph.interpreter import run_graph
 from qnn.graph.simplify import simplify
-from tests.support.onnx_models import (
-    assert_like_onnxruntime,
-    bytes_,
-    floats,
-    make_model,
-    one_node,
-    run_onnxruntime,
-)
+from tests.support.arrays import bytes_, floats
+from tests.support.onnx_models import assert_like_onnxruntime, make_model, one_node, run_onnxruntime
 
 MS = "com.microsoft"
 X = floats(2, 4, 5, 6)

@@ -6,7 +6,8 @@ from onnx.helper import make_node
 
 import qnn
 from qnn.formats.onnx_import import graph_from_onnx
-from tests.support.onnx_models import assert_like_onnxruntime, bytes_, floats, make_model, one_node
+from tests.support.arrays import bytes_, floats
+from tests.support.onnx_models import assert_like_onnxruntime, make_model, one_node
 
 X = floats(2, 5, 8)
 MASKS = {

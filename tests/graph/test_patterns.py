@@ -7,7 +7,8 @@ import qnn
 from qnn.graph.interpreter import run_graph
 from qnn.graph.ir import Graph, TensorInfo
 from qnn.graph.simplify import simplify
-from tests.support.onnx_models import floats, run_onnxruntime
+from tests.support.arrays import floats
+from tests.support.onnx_models import run_onnxruntime
 
 LOWEST = float(np.finfo(np.float32).min)
 SCALE, BIAS = floats(2, 8)

@@ -11,7 +11,7 @@ from qnn.graph.ir import Graph, Node, TensorInfo
 from qnn.graph.simplify import simplify
 from qnn.graph.validate import validate
 from qnn.shapes.limits import MAX_NODES
-from tests.support.onnx_models import bytes_, floats
+from tests.support.arrays import bytes_, floats
 
 FLOAT = np.dtype(np.float32)
 Q, DQ = "QuantizeLinear", "DequantizeLinear"

@@ -11,7 +11,7 @@ import qnn
 from qnn import ops
 from qnn.graph.ir import Graph, TensorInfo
 from tests.support import small_models
-from tests.support.onnx_models import bytes_, floats
+from tests.support.arrays import bytes_, floats
 
 X = floats(2, 3, 32, 32)
 

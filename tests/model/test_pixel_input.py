@@ -8,7 +8,8 @@ import pytest
 import qnn
 from qnn.graph.ir import Graph, TensorInfo
 from tests.support import small_models
-from tests.support.onnx_models import bytes_, run_onnxruntime
+from tests.support.arrays import bytes_
+from tests.support.onnx_models import run_onnxruntime
 
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 FLOAT32 = np.dtype(np.float32)

@@ -11,7 +11,8 @@ from qnn.errors import ModelError
 from qnn.graph.interpreter import run_graph
 from qnn.graph.ir import Graph, Node, TensorInfo
 from qnn.operations import ELEMENTWISE, MOVEMENT, OPERATIONS, convolution, evaluate
-from tests.support.onnx_models import assert_like_onnxruntime, bytes_, floats, one_node
+from tests.support.arrays import bytes_, floats
+from tests.support.onnx_models import assert_like_onnxruntime, one_node
 
 
 def run(op, *inputs, **attrs):

@@ -15,8 +15,9 @@ import qnn
 from qnn import QTensor, ops
 from qnn.graph.ir import Graph, TensorInfo
 from tests.support import fuzz
+from tests.support.arrays import floats
 from tests.support.layers import assert_same, random_weight
-from tests.support.onnx_models import floats, make_model, one_node
+from tests.support.onnx_models import make_model, one_node
 from tests.support.processes import in_fork, measures_memory, memory_cap, resident_bytes
 from tests.support.workers import OUTPUT, block, convolution, image
 

@@ -8,8 +8,9 @@ from onnx import helper
 
 import qnn
 from qnn.formats.onnx_import import graph_from_onnx
+from tests.support.arrays import bytes_, floats
 from tests.support.caffe2_nets import Caffe2Nets, classifier
-from tests.support.onnx_models import bytes_, floats, make_model
+from tests.support.onnx_models import make_model
 from tests.support.random_graphs import RandomNetwork
 from tests.support.small_models import write_float_onnx
 from tests.support.tflite_files import RELU6, SAME, TFLiteFile, ints, random_values

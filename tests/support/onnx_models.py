@@ -8,7 +8,6 @@ from onnx import helper, numpy_helper
 from qnn.formats.onnx_import import graph_from_onnx
 from qnn.graph.interpreter import run_graph
 from qnn.graph.simplify import simplify
-from tests.support.arrays import bytes_, floats  # noqa: F401
 
 LEVELS = ort.GraphOptimizationLevel
 

@@ -5,7 +5,8 @@ import onnx
 from onnx import helper
 
 import qnn
-from tests.support.onnx_models import bytes_, floats, make_model
+from tests.support.arrays import bytes_, floats
+from tests.support.onnx_models import make_model
 from tests.support.tflite_files import RELU, SAME, TFLiteFile, random_values
 
 CLASSES = 10

@@ -16,8 +16,9 @@ _INTEGER_PRODUCT = 0.3
 # Finishing an output, which is most of the work of a depthwise layer.
 _OUTPUT = 16
 _WEIGHT_BYTE = 1
-# What a call takes besides its steps. In a tiny model it makes precision nearly free.
-_CALL = 100_000
+# Added to every call: about a tenth of a millisecond, of which few programs would notice a part.
+# So precision is nearly free in a tiny model, such as a streaming one, whose errors feed back.
+_CALL = 10_000_000
 _ON_FLOATS, _ON_BYTES, _CONVERSION = 8, 2, 8
 
 

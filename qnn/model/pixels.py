@@ -77,8 +77,9 @@ def _chosen(info: TensorInfo, arguments: dict[str, Any]) -> Preprocessing:
     given = {name: value for name, value in arguments.items() if value is not None}
     recorded = None if given.keys() & NORMALIZATION else info.preprocessing
     steps = replace(recorded or Preprocessing(), **given)
-    if not given.keys() & NORMALIZATION and steps.fit and (info.dtype, info.scale) == ("u1", None):
-        return replace(steps, mean=(0,), std=(1,), divisor=1)  # It takes pixels already.
+    takes_pixels = info.dtype == np.uint8 and info.scale is None
+    if takes_pixels and steps.fit and not given.keys() & NORMALIZATION:
+        return replace(steps, mean=(0,), std=(1,), divisor=1)
     return steps
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from qnn.arrays import Array, Shape
+from qnn.graph.ir import Node
 from qnn.kernels.resize.frames import FITS, MOST_CHANNELS, boxes, emit_frames, taps
 from qnn.operations.record import Operation, first_axis
 from qnn.operations.site import Input, Native, Site, Unsupported
@@ -48,7 +49,8 @@ def _prepare(site: Site, x: Input, **attrs: Any) -> Native:
     channels = _fitted_shape(x, **attrs)[3]
     if not isinstance(channels, int) or not 1 <= channels <= MOST_CHANNELS:
         raise Unsupported(f"its frames may have more than {MOST_CHANNELS} channels")
-    tables, output, chain = np.arange(256, dtype=np.uint8), None, ()
+    tables, output = np.arange(256, dtype=np.uint8), None
+    chain: tuple[Node, ...] = ()
     if cast := site.graph.only_reader(site.node, "Cast"):
         with contextlib.suppress(Unsupported):
             found = pixel_tables(site._replace(node=cast), site.graph.inputs[site.node.output])

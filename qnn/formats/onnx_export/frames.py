@@ -1,6 +1,7 @@
 """FitFrame in ONNX's operators, which other runtimes compute to within a step."""
 
 import json
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from qnn.graph.ir import Graph, Node, Operand
 from qnn.kernels.resize.frames import CUBIC
 from qnn.operations.dtypes import DTYPE_CODES
 
-_FILTER = {"mode": "cubic", "cubic_coeff_a": CUBIC, "antialias": 1, "exclude_outside": 1}
+_FILTER: dict[str, Any] = {"cubic_coeff_a": CUBIC, "antialias": 1, "exclude_outside": 1}
 
 
 def spell_fit_frame(graph: Graph, node: Node, rank: int | None) -> None:
@@ -32,7 +33,7 @@ def spell_fit_frame(graph: Graph, node: Node, rank: int | None) -> None:
     corner, sizes = inscribed(size, frame) if fit == "letterbox" else ("", size)
     x = add("Cast", add("Transpose", x, perm=(0, 3, 1, 2)), to=DTYPE_CODES[np.dtype("f4")])
     shape = add("Concat", add("Shape", x, end=2), sizes, axis=0)
-    x = add("Resize", x, "", "", shape, name=node.name, **_FILTER)
+    x = add("Resize", x, "", "", shape, name=node.name, mode="cubic", **_FILTER)
     if corner:
         rest = add("Sub", add("Sub", size, sizes), corner)
         pads = add("Concat", int64([0, 0]), corner, int64([0, 0]), rest, axis=0)

@@ -1,4 +1,4 @@
-"""Run a Graph node by node in NumPy: the reference for Model, and the engine of calibration."""
+"""Run a Graph node by node in NumPy: the reference for Model."""
 
 from collections.abc import Callable, Mapping, Sequence
 

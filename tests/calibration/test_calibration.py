@@ -240,6 +240,16 @@ def test_a_pytorch_module_calibrates_on_a_data_loader():
     assert decibels(module(images).detach().numpy(), model(images)) > 40
 
 
+def test_a_pytorch_module_or_program_needs_no_import():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    module, rows = torch.nn.Linear(32, 32).eval(), list(torch.randn(10, 4, 32))
+    program = torch.export.export(module, (rows[0],))
+    for arguments in (module, iter(rows)), (program, rows), (program,):
+        model = qnn.quantize_model(*arguments)
+        assert 30 < decibels(module(rows[0]).detach().numpy(), model(rows[0])) < 60
+
+
 def test_one_array_is_cut_to_the_batch_size_that_the_model_fixes():
     source, examples = float_model(residual_classifier, x=(4, 3, 12, 12)), np.concatenate(SAMPLES)
     whole, cut = (qnn.quantize_model(source, each) for each in (examples, np.split(examples, 2)))

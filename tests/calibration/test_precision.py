@@ -5,6 +5,7 @@ import pytest
 
 import qnn
 from qnn.calibration import noise, quantize
+from qnn.runtime import settings
 from tests.support.arrays import floats
 from tests.support.float_graphs import (
     accuracy,
@@ -107,9 +108,10 @@ def test_only_the_noisy_part_gets_more_precision(monkeypatch):
     assert accuracy(source, qnn.quantize_model(source, SAMPLES), FRESH) < 15
 
 
-def test_the_same_samples_give_the_same_file(tmp_path):
+def test_the_same_samples_give_the_same_file_on_any_instruction_set(tmp_path, monkeypatch):
     source = float_model(with_one_fragile_layer, x=IMAGE)
-    for name in "ab":
+    for name, isa in ("a", settings.active), ("b", settings.INSTRUCTION_SETS["portable"]):
+        monkeypatch.setattr(settings, "active", isa)
         qnn.quantize_model(source, SAMPLES).save(tmp_path / f"{name}.qnn")
     assert (tmp_path / "a.qnn").read_bytes() == (tmp_path / "b.qnn").read_bytes()
 

@@ -16,7 +16,7 @@ MULTIPLY_ADDS_PER_WEIGHT = 16  # what the softmax costs for each pair of a query
 
 def _with_rows(schedule: Schedule, x: View) -> View:
     """Return `x` with a contiguous last axis. It stays broadcast along the others."""
-    if x.strides[-1] == 4 or x.shape[-1] == 1:
+    if x.strides[-1] == 4 or x.shape[-1] == 1 or not x.size:  # whose strides may all be 0
         return x
     own = (n if stride else 1 for n, stride in zip(x.shape[:-1], x.strides, strict=False))
     return schedule.copy(replace(x, shape=(*own, x.shape[-1]))).broadcast_to(x.shape)

@@ -73,6 +73,9 @@ if [ $# != 0 ]; then
   test_windows "$@"
   exit
 fi
-test_windows tests/kernels &
-test_windows tests/ops tests/cli tests/test_images.py tests/formats/test_qnn_file.py || status=1
+# The saved models run on every instruction set, and the other tests on one of each width.
+chosen=(-k "every_cpu or not (portable or avxvnni or avx512bw)")
+test_windows "${chosen[@]}" tests/kernels &
+test_windows "${chosen[@]}" tests/ops tests/cli tests/test_images.py \
+  tests/formats/test_qnn_file.py || status=1
 wait $! && exit ${status:-0}

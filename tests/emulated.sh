@@ -99,7 +99,7 @@ if [ ! -e "$work/python" ]; then
 fi
 build_extension
 
-tiles=(tests/kernels/test_{every_cpu,convolution,winograd,layer_cases,dynamic,guard_pages}.py)
+tiles=(tests/kernels/test_{every_cpu,convolution,winograd,layer_cases,dynamic}.py)
 others=(tests/kernels "${tiles[@]/#/--ignore=}" tests/runtime/test_float_mode.py
   tests/ops/test_{elementwise,pooling,row_operators,movement,on_floats}.py tests/test_tensor.py)
 runs=()

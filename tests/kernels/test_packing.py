@@ -12,6 +12,7 @@ from qnn.kernels.matrix import packing
 from qnn.kernels.winograd import winograd
 from tests.support import reference
 from tests.support.layers import Numbers, assert_same, random_bytes, with_real_result
+from tests.support.processes import ordinary_allocator
 
 PLAIN = {"stride": (1, 1), "dilation": (1, 1), "padding": [(1, 1)] * 2}
 
@@ -30,6 +31,7 @@ def test_pieces_join_up(monkeypatch, weights, outputs, groups):
 
 @pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize("zero_point", [0, 9])
+@ordinary_allocator
 def test_packing_needs_little_beside_its_result(zero_point):
     rng = np.random.default_rng(0)
     values = rng.integers(-120, 120, (2048, 8192), np.int8)

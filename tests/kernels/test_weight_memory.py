@@ -5,8 +5,10 @@ import gc
 import numpy as np
 
 from qnn.runtime import memory
+from tests.support.processes import ordinary_allocator
 
 
+@ordinary_allocator
 def test_a_view_keeps_its_block_and_spares_its_neighbours():
     blocks = [memory.aligned_memory(memory.SMALLEST_BLOCK + 1) for _ in range(3)]
     for value, block in enumerate(blocks, 1):
@@ -19,6 +21,7 @@ def test_a_view_keeps_its_block_and_spares_its_neighbours():
     assert (last == 3).all()
 
 
+@ordinary_allocator
 def test_only_our_own_read_only_memory_is_kept_without_a_copy():
     ours, theirs = memory.aligned_memory(memory.SMALLEST_BLOCK), np.zeros(9, np.uint8)
     assert memory.frozen(ours) is not ours

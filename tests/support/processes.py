@@ -18,6 +18,7 @@ PATIENCE = 300  # seconds; only a hang takes this long
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 # AddressSanitizer reserves terabytes of addresses, and holds freed memory back.
 SANITIZED = "asan" in os.environ.get("LD_PRELOAD", "")
+ordinary_allocator = pytest.mark.skipif(SANITIZED, reason="the sanitizer gets all from malloc")
 measures_memory = pytest.mark.skipif(
     sys.platform != "linux" or SANITIZED, reason="needs /proc and the ordinary allocator"
 )

@@ -15,7 +15,7 @@ from qnn.kernels.convolution.weights import Weights
 from qnn.kernels.matrix.packing import Source, pack_fastest, pack_matrix, with_spare_lanes
 from qnn.runtime import native
 from qnn.runtime.schedule import BYTES_PER_CYCLE, Schedule
-from qnn.runtime.sizes import derive, derive_sizes, least, most
+from qnn.runtime.sizes import derive, derive_sizes, is_free, least, most
 from qnn.runtime.view import View, loop_nest
 
 # Small weights stay in L2 while a block of pixels that fits L1 meets every panel. Large ones are
@@ -97,6 +97,8 @@ def skipped_taps(
     pixels, inputs = result.shape[1:-1], x.shape[-1] // geometry.groups
     if math.prod(geometry.kernel) > MASK_BITS or inputs < SHORTEST_SKIP:
         return None
+    if sum(n > 1 for n in geometry.kernel) < 2 and is_free(pixels):
+        return None  # Only the ends of a line would gain, and each layer's limit would be a guard.
     if not sum(map(sum, padding)) or not 1 < math.prod(pixels) <= MOST_SKIPPING_PIXELS:
         return None
     found = derive(_padding_taps, geometry, x.shape[1:-1], padding, pixels)

@@ -1,6 +1,5 @@
 """How calibration runs a graph: on the kernels that the finished model will use."""
 
-import gc
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -20,17 +19,10 @@ Feeds = dict[str, Array]
 
 _FREE_SIZE = 16
 _MOST_SEGMENTS, _SHORTEST_SEGMENT = 16, 16
-_LARGE_WEIGHTS = 8 << 20
 
 
 def has_branches(graph: Graph) -> bool:
     return any(node.op == "If" for node in graph.nodes)
-
-
-def _free_earlier_models(graph: Graph) -> None:
-    """Packed weights lie in reference cycles, and the collector counts objects, not their bytes."""
-    if sum(x.nbytes for x in graph.constants.values()) > _LARGE_WEIGHTS:
-        gc.collect()
 
 
 class Runner:
@@ -38,7 +30,6 @@ class Runner:
 
     def __init__(self, graph: Graph, names: Iterable[str]) -> None:
         self._graph, self._names = graph, list(dict.fromkeys(names))
-        _free_earlier_models(graph)
         self._model: Model | None = None
         self._outputs: dict[str, str] = {}
 
@@ -116,7 +107,6 @@ class Segments:
 
     def variant(self, graph: Graph) -> Callable[[Feeds], Feeds]:
         """Return what runs a graph in which some nodes were replaced, given this one's results."""
-        _free_earlier_models(graph)
         kept = {(node.op, node.inputs, node.outputs) for node in graph.nodes}
         changed = [
             index // self._length

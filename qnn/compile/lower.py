@@ -75,6 +75,7 @@ class Lowering(Surroundings):
     def __init__(self, graph: Graph) -> None:
         results = frozenset(info.name for info in graph.outputs)
         super().__init__(graph.producers(), graph.consumers(), results)
+        self._nodes = graph.nodes
         self._constants, self.guards, types = graph.constants, find_guards(graph), Types(graph)
         static = _find_static(graph, types)
         for name in (*graph.constants, *(info.name for info in graph.inputs), *self.producers):
@@ -83,13 +84,16 @@ class Lowering(Surroundings):
             self.inputs[name] = Input(x.dtype, x.dims, x.value, *known)
         for node in reversed(graph.nodes):
             self.demands.update((name, self._common_demand(name)) for name in node.outputs)
+
+    def lower(self) -> list[Instruction]:
+        """The result refers to this object, which must not keep it: a cycle would hold weights."""
         instructions, absorbed = [], self.absorbed
-        for node in graph.nodes:
+        for node in self._nodes:
             if node not in absorbed and not self.is_constant(node.output):
                 instructions.append(self._lower(node))
                 absorbed.update(instructions[-1].native.nodes if instructions[-1].native else ())
-        self.instructions = self._with_floats_for_numpy(self._needed(instructions))
         self.shared.clear()
+        return self._with_floats_for_numpy(self._needed(instructions))
 
     def is_constant(self, name: str) -> bool:
         """Whether a tensor is a constant, or made directly of constants as a weight is."""

@@ -40,13 +40,14 @@ Observer = Callable[[TimedStep], None]
 class Planner:
     def __init__(self, graph: Graph, strict: bool) -> None:
         self.graph, self.strict, self.lowering = graph, strict, Lowering(graph)
-        self.fallbacks = {
-            str(each.node): each.reason for each in self.lowering.instructions if each.reason
-        }
+        self.instructions = self.lowering.lower()
+        self.fallbacks = {str(each.node): each.reason for each in self.instructions if each.reason}
         if strict and self.fallbacks:
             causes = "; ".join(f"{node}: {reason}" for node, reason in self.fallbacks.items())
             raise ModelError(f"strict=True, but these nodes would run in NumPy: {causes}")
-        self.stages, self._last_reader = cut_into_stages(graph, self.lowering)
+        self.stages, self._last_reader = cut_into_stages(
+            graph, self.instructions, self.lowering.is_constant
+        )
         self.arenas: list[Array] = []
         self.programs = {
             stage: ProgramCache[Runnable](PROGRAM_BYTES // len(self.stages))

@@ -1,8 +1,9 @@
 """Cutting a model's instructions into stages. A wholly native model is a single one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from qnn.compile.lower import Instruction, Lowering
+from qnn.compile.lower import Instruction
 from qnn.graph.ir import Graph
 from qnn.operations import MOVEMENT
 
@@ -23,9 +24,9 @@ class Stage:
     """The imports whose values the plan depends on, and not only their layouts."""
 
 
-def _cut(lowering: Lowering) -> list[Stage]:
+def _cut(instructions: list[Instruction]) -> list[Stage]:
     stages, unknown = [Stage()], set[str]()
-    for each in lowering.instructions:
+    for each in instructions:
         stage = stages[-1]
         moves_floats = (
             each.node.op in MOVEMENT
@@ -46,10 +47,10 @@ def _cut(lowering: Lowering) -> list[Stage]:
 
 
 def cut_into_stages(
-    graph: Graph, lowering: Lowering
+    graph: Graph, instructions: list[Instruction], is_constant: Callable[[str], bool]
 ) -> tuple[list[Stage], dict[str, Instruction | Stage]]:
     """Return the stages, and the last stage or NumPy instruction that reads each tensor."""
-    stages = _cut(lowering)
+    stages = _cut(instructions)
     results = tuple(info.name for info in graph.outputs)
     last_reader: dict[str, Instruction | Stage] = {}
     for stage in reversed(stages):
@@ -61,9 +62,7 @@ def cut_into_stages(
         reads = dict.fromkeys(
             [*(name for each in stage.planned for name in each.reads), *stage.exports]
         )
-        stage.imports = tuple(
-            name for name in reads if name not in made and not lowering.is_constant(name)
-        )
+        stage.imports = tuple(name for name in reads if name not in made and not is_constant(name))
         if stage is stages[0]:
             stage.imports = tuple(info.name for info in graph.inputs)
         settings = {name for each in stage.planned for name in each.settings}

@@ -92,7 +92,7 @@ def summary(planner: Planner, inputs: tuple[Array, ...] | None, threads: int) ->
         unlisted = {"QuantizeLinear", "DequantizeLinear", *MOVEMENT}
         steps = [
             StepProfile(*describe_instruction(each))
-            for each in planner.lowering.instructions
+            for each in planner.instructions
             if each.reason or (each.native and each.node.op not in unlisted)
         ]
     else:

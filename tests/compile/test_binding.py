@@ -1,5 +1,8 @@
 """A model is prepared once, and a new shape only binds."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -94,3 +97,15 @@ def test_strict_gives_its_verdict_at_load():
     graph = finished(graph, graph.add("Cast", graph.add("NonZero", "x", name="rare"), to=1))
     with pytest.raises(qnn.ModelError, match=r"strict=True.*NonZero node 'rare'"):
         qnn.Model(graph, strict=True)
+
+
+def test_a_dropped_model_frees_its_weights_without_the_collector(model):
+    own = qnn.Model(model.graph)
+    own(floats(1, 3, 8, 8))
+    prepared = weakref.ref(own._planner.instructions[1])
+    gc.disable()
+    try:
+        del own
+        assert prepared() is None
+    finally:
+        gc.enable()

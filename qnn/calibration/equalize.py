@@ -20,6 +20,7 @@ from qnn.calibration.statistics import Statistics
 from qnn.calibration.structure import (
     Probe,
     axis_after,
+    is_float,
     is_layer,
     layer_axis,
     rescale_layer,
@@ -130,7 +131,8 @@ def smoothing_without_samples(placement: Placement) -> dict[str, Array]:
 def _carried(node: Node, graph: Graph, tensors: Probe, axes: Mapping[str, int]) -> tuple[str, ...]:
     """Return the inputs whose per-channel factors come out of a node unchanged."""
     operation, axis = OPERATIONS[node.op], axes.get(node.output)
-    if axis is None:
+    # A stream follows first results only, and the other parts of a Split would get the factors too.
+    if axis is None or any(is_float(tensors, name) for name in node.outputs[1:]):
         return ()
     aligned = tuple(
         name

@@ -200,6 +200,18 @@ def test_equalization_serves_narrow_channels_across_a_residual_stream(monkeypatc
     assert gain(monkeypatch, build, samples, fitting, "equalize", lambda *_: set()) > 6
 
 
+def test_equalization_leaves_both_parts_of_a_split_right():
+    gains = F([1, 1, 1, 1, 1, 4, 1, 1])
+
+    def build(add, x):
+        y = add("Relu", conv(add, x, "stem", gains=gains))
+        weight = weights(8, 8, 1, 1) / gains[:, None, None]
+        top, bottom = add.__self__.add_many("Split", 2, y, name="halves", axis=2)
+        return add("Add", add("Conv", top, weight), add("Conv", bottom, -weight))
+
+    quantized(build, least=28)
+
+
 def test_a_tail_that_the_residual_relu_hides_gets_no_steps():
     def build(add, x):
         shortcut = add("Relu", conv(add, x, "shortcut"))

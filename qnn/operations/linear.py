@@ -79,7 +79,8 @@ def _gemm_shape(
 
 
 def _einsum_shape(*inputs: TensorType, equation: str) -> Shape | None:
-    return None if "." in equation else tuple(unknown() for _ in equation.split("->")[1].strip())
+    result = equation.split("->")[1].replace(" ", "")
+    return None if "." in result else tuple(unknown() for _ in result)
 
 
 def integer_weight(weight: Input) -> QTensor:

@@ -416,3 +416,19 @@ def test_an_einsum_becomes_a_product_where_it_is_one(equation, shapes, stays):
     inputs = dict(zip("xy", shapes, strict=False))
     graph = found(lambda x, *rest: x("Einsum", *rest, equation=equation), **inputs)
     assert ("Einsum" in ops(graph)) == stays
+
+
+def test_spaces_in_an_einsum_are_no_axes():
+    def build(x, y):
+        return x("Einsum", y, equation="b i, b j -> b i j")("MatMul", floats(4, 6))
+
+    graph, feeds = built(build, x=(2, 3), y=(2, 4))
+    np.testing.assert_allclose(
+        qnn.Model(graph)(*feeds.values()), *run_graph(graph, feeds).values(), atol=1e-5
+    )
+
+
+def test_an_ellipsis_stays_where_the_rank_is_unknown():
+    graph, feeds = built(lambda x: x("Einsum", equation="...ij->...ji"))
+    graph.inputs = [TensorInfo("x", None, np.dtype("f"))]
+    np.testing.assert_array_equal(qnn.Model(graph)(feeds["x"]), feeds["x"].mT)

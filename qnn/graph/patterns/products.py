@@ -45,7 +45,7 @@ def _subscripts(finder: Finder, node: Node) -> list[str] | None:
     """Return a letter for each axis of each input and of the result, if none comes twice."""
     sources, arrow, result = node.attrs["equation"].replace(" ", "").partition("->")
     terms, ranks = sources.split(","), [finder.sizes.rank(name) or 0 for name in node.inputs]
-    if not arrow or len(terms) != len(ranks):
+    if not arrow or len(terms) != len(ranks) or not all(ranks):
         return None
     unused = "".join(letter for letter in ascii_letters if letter not in sources + result)
     spans = [

@@ -340,6 +340,14 @@ def test_attention_reads_its_projections_and_a_mask_of_the_keys(build, tmp_path)
     np.testing.assert_allclose(*run_onnxruntime(path, feeds).values(), y, atol=1e-5)
 
 
+def test_a_batch_of_queries_may_share_one_sample_of_keys_and_values():
+    graph, feeds = built(attend, q=("n", 2, 3, 4), k=("t", 2, 6, 4), v=("t", 2, 6, 4))
+    feeds |= {name: feeds[name][:1] for name in "kv"}
+    model = qnn.Model(graph)
+    assert ops(model.graph) == ["Attention"]
+    np.testing.assert_allclose(model(*feeds.values()), *run_graph(graph, feeds).values(), atol=1e-5)
+
+
 def test_heads_that_are_not_a_plain_split_stay_four_dimensional():
     def build(x):
         q, k, v = (project(x, seed).reshape(0, 0, 4, 2).transpose(0, 3, 1, 2) for seed in range(3))

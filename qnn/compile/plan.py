@@ -59,7 +59,8 @@ class Walk:
         self.schedule = Schedule(tuple(imports.values()))
         self.views: dict[str, View] = {}
         self.values: dict[str, Any] = {}
-        for index, name in enumerate(imports):
+        self._imports = {name: index for index, name in enumerate(imports)}
+        for name in imports:
             x = tensors[name]
             free = [
                 axis
@@ -68,9 +69,11 @@ class Walk:
             ]
             view = self.schedule.input(free)
             self.views[name] = view.quantized(*x.held[:2]) if x.held else view
-            self.values[name] = self.schedule.tape.contents(index)
 
     def value(self, name: str) -> Any:
+        if name in self._imports and name not in self.values:
+            # A program may keep a view of it as a constant, and the caller may change the array.
+            self.values[name] = derive(np.copy, self.schedule.tape.contents(self._imports[name]))
         return self.values[name] if name in self.values else self.constant(name)
 
     def view(self, name: str) -> View | None:

@@ -92,6 +92,17 @@ def test_a_scalar_that_decides_is_read_on_every_call():
         np.testing.assert_array_equal(model(x, rate), np.maximum(x, 0) if rate > 2 else -x)
 
 
+def test_a_program_keeps_no_view_of_a_scalar_that_decides():
+    graph = Graph([TensorInfo("x", (None, 4), FLOAT32), TensorInfo("gain", (1,), FLOAT32)])
+    scalar = graph.add("Squeeze", "gain")
+    condition = graph.add("Greater", scalar, np.float32(0))
+    y = graph.add("If", condition, graph.add("Mul", "x", scalar), "x")
+    model, x, gain = qnn.Model(finished(graph, y)), floats(3, 4), np.float32([2])
+    model(x, gain)
+    gain[0] = 7
+    np.testing.assert_array_equal(model(x, np.float32([2])), 2 * x)
+
+
 def test_strict_gives_its_verdict_at_load():
     graph = Graph([TensorInfo("x", (None, None), FLOAT32)])
     graph = finished(graph, graph.add("Cast", graph.add("NonZero", "x", name="rare"), to=1))

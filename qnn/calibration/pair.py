@@ -11,7 +11,6 @@ from qnn.calibration.equalize import Stream, find_streams
 from qnn.calibration.placement import Placement
 from qnn.calibration.rewrite import EQUALIZED, SMOOTHED
 from qnn.calibration.structure import (
-    CONVERSIONS,
     Parts,
     Probe,
     channel_axes,
@@ -22,7 +21,7 @@ from qnn.calibration.structure import (
 )
 from qnn.graph.interpreter import run_graph
 from qnn.graph.ir import Graph, Node
-from qnn.operations import ELEMENTWISE
+from qnn.operations import CONVERSIONS, ELEMENTWISE
 from qnn.operations.record import Role
 
 # A bias tells a channel's factor less exactly than weights do, so it counts only where they vanish.

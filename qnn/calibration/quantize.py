@@ -22,10 +22,11 @@ from qnn.calibration.rewrite import rewrite
 from qnn.calibration.running import guess, has_branches, probe
 from qnn.calibration.samples import Sample, hold_out, spooled
 from qnn.calibration.sources import Source, graph_of, with_module_imported
-from qnn.calibration.structure import CONVERSIONS, is_embedding, weight_name
+from qnn.calibration.structure import is_embedding, weight_name
 from qnn.graph.ir import Graph, Node
 from qnn.graph.simplify import simplify
 from qnn.model import Model
+from qnn.operations import CONVERSIONS
 from qnn.runtime.settings import check_threads
 
 

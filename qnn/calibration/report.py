@@ -15,11 +15,11 @@ from qnn.calibration.running import Runner, probe
 from qnn.calibration.samples import Sample, progress, spooled, spread
 from qnn.calibration.sources import Source, graph_of, with_module_imported
 from qnn.calibration.statistics import relevant
-from qnn.calibration.structure import CONVERSIONS, is_layer
+from qnn.calibration.structure import is_layer
 from qnn.errors import import_extra
 from qnn.graph.ir import Graph
 from qnn.graph.simplify import simplify
-from qnn.operations import MOVEMENT
+from qnn.operations import CONVERSIONS, MOVEMENT
 from qnn.tables import format_table, printable
 
 # Each layer's effect takes a run of the whole model on this many samples at most.

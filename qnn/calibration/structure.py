@@ -17,7 +17,6 @@ from qnn.shapes.types import TensorType
 # A smaller table saves little, and a narrower one spends the saving on the scales of its rows.
 _SMALLEST_TABLE, _NARROWEST_TABLE = 4096, 8
 
-CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 
 Probe = dict[str, TensorType]
 """Each tensor's type for one sample. It lacks those of branches never taken."""

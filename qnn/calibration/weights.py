@@ -12,8 +12,8 @@ from qnn.arrays import Array
 from qnn.calibration.ranges import SMALLEST_SCALE
 from qnn.calibration.structure import by_channel, from_filters, layer_axis, to_filters
 from qnn.graph.ir import Node
+from qnn.operations.convolution import window_of
 from qnn.operations.windows import patches
-from qnn.shapes.geometry import sliding_window
 
 WEIGHT_LIMIT = 127
 # Leaves int32 room for the products and for the correction of the bias.
@@ -83,10 +83,7 @@ class LayerFit:
     def add(self, x: Array, quota: int) -> None:
         """Take up to `quota` of the kernel's positions on `x` into account."""
         if self._node.op == "Conv":
-            attrs = {
-                k: v for k, v in self._node.attrs.items() if k not in ("group", "kernel_shape")
-            }
-            view = patches(x, sliding_window(x.shape[2:], self._weight.shape[2:], **attrs))
+            view = patches(x, window_of(self._node, x.shape[2:], self._weight.shape[2:]))
             positions = view.shape[: x.ndim - 1]
         else:
             view = by_channel(x, layer_axis(self._node, x.ndim))

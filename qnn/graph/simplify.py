@@ -15,7 +15,7 @@ from qnn.graph.branches import find_guards
 from qnn.graph.inference import Types
 from qnn.graph.ir import Graph, Node
 from qnn.graph.patterns import PASSES, Finder
-from qnn.operations import MISFITS, MOVEMENT, RANDOM, evaluate, fold
+from qnn.operations import CONVERSIONS, MISFITS, MOVEMENT, RANDOM, RESHAPES, evaluate, fold
 from qnn.operations.control import is_true
 from qnn.shapes.geometry import normal_axes, normal_axis, pad_pairs
 from qnn.shapes.limits import outputs_limited_to
@@ -29,8 +29,6 @@ _SPARE = 1 << 24
 _MAX_ROUNDS = 8
 _MAX_CHAIN = 8
 
-_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
-_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 Rewrite = list[Node] | None
 """The nodes that replace one, or None to keep it."""
@@ -101,7 +99,7 @@ def _axis_after(node: Node, before: Shape, after: Shape, axis: int) -> int | Non
         return _permutation(node, len(before)).index(axis)
     place = before[axis], math.prod(before[:axis])
     places = [(size, math.prod(after[:index])) for index, size in enumerate(after)]
-    return places.index(place) if node.op in _RESHAPES and place in places else None
+    return places.index(place) if node.op in RESHAPES and place in places else None
 
 
 class _Rewriter:
@@ -358,9 +356,7 @@ class _Rewriter:
         """Let a Conv do the padding of a Pad whose value reaches it as exactly zero."""
         chain: list[Node] = []
         name = node.inputs[0]
-        while len(chain) < _MAX_CHAIN and (
-            link := self._producer(name, "Transpose", *_CONVERSIONS)
-        ):
+        while len(chain) < _MAX_CHAIN and (link := self._producer(name, "Transpose", *CONVERSIONS)):
             chain.insert(0, link)
             name = link.inputs[0]
         pad, weight = self._producer(name, "Pad"), self._weight(node.inputs[1])

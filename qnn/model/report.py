@@ -8,7 +8,7 @@ import numpy as np
 from qnn.arrays import Array
 from qnn.compile.planner import Planner, TimedStep, describe_instruction
 from qnn.graph.ir import TensorInfo
-from qnn.operations import MOVEMENT
+from qnn.operations import CONVERSIONS, MOVEMENT
 from qnn.ops.arguments import check_int
 from qnn.tables import format_table, printable
 
@@ -89,7 +89,7 @@ def describe_accuracy(accuracy: Mapping[str, float]) -> list[str]:
 def summary(planner: Planner, inputs: tuple[Array, ...] | None, threads: int) -> str:
     steps: Sequence[StepProfile]
     if inputs is None:
-        unlisted = {"QuantizeLinear", "DequantizeLinear", *MOVEMENT}
+        unlisted = CONVERSIONS | MOVEMENT
         steps = [
             StepProfile(*describe_instruction(each))
             for each in planner.instructions

@@ -26,11 +26,13 @@ from qnn.operations import (
 from qnn.operations.evaluation import MISFITS, OPERATIONS, evaluate, fold
 
 __all__ = [
+    "CONVERSIONS",
     "ELEMENTWISE",
     "MISFITS",
     "MOVEMENT",
     "OPERATIONS",
     "RANDOM",
+    "RESHAPES",
     "SHAPE_READERS",
     "evaluate",
     "fold",
@@ -72,3 +74,9 @@ RANDOM = frozenset(random.OPERATIONS)
 
 SHAPE_READERS = frozenset({"Shape", "Size"})
 """Operations that read their input's shape and none of its values."""
+
+CONVERSIONS = frozenset(quantization.OPERATIONS)
+"""QuantizeLinear and DequantizeLinear."""
+
+RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
+"""The movements that keep the order of the elements."""

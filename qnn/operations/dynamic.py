@@ -16,7 +16,8 @@ import numpy as np
 
 from qnn.arrays import Array, ceil_div
 from qnn.graph.ir import Node
-from qnn.kernels.dynamic.product import NO_WINDOW, DynamicFilter, Scaling
+from qnn.kernels.convolution.geometry import NO_WINDOW
+from qnn.kernels.dynamic.product import DynamicFilter, Scaling
 from qnn.kernels.dynamic.ranges import (
     Ranged,
     emit_quantize_rows,

@@ -9,7 +9,7 @@ import numpy as np
 from qnn.arrays import Array, DType, Shape
 from qnn.graph.ir import Node
 from qnn.kernels.convolution.floating import FloatFilter
-from qnn.kernels.convolution.geometry import Geometry
+from qnn.kernels.convolution.geometry import NO_WINDOW
 from qnn.kernels.matrix.floating import Ending, emit_product
 from qnn.kernels.output import UNBOUNDED
 from qnn.kernels.rows.arithmetic import emit_binary
@@ -22,8 +22,6 @@ from qnn.runtime.memory import frozen
 from qnn.runtime.schedule import Schedule
 from qnn.runtime.view import FLOAT32, View
 from qnn.shapes.geometry import broadcast_shapes
-
-NO_WINDOW = Geometry((), (), ())
 
 
 def float_type(*inputs: Input | None) -> DType:

@@ -7,7 +7,7 @@ import numpy as np
 
 from qnn.arrays import Array, Shape
 from qnn.kernels.convolution.filter import Filter
-from qnn.kernels.convolution.geometry import Geometry
+from qnn.kernels.convolution.geometry import NO_WINDOW
 from qnn.kernels.convolution.requantization import Requantization, requantization
 from qnn.operations import blas
 from qnn.operations.float_layers import prepare_gemm, prepare_linear, prepare_matmul
@@ -129,7 +129,7 @@ def new_result(schedule: Schedule, site: Site, shape: Shape) -> View:
 
 def _packed_matrix(site: Site, weight: Input) -> Filter:
     def pack() -> Filter:
-        return Filter(per_output_channel(integer_weight(weight)), Geometry((), (), ()))
+        return Filter(per_output_channel(integer_weight(weight)), NO_WINDOW)
 
     if weight.ndim != 2:
         raise ValueError(f"its weight has shape {weight.shape}")

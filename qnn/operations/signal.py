@@ -9,9 +9,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from qnn.arrays import Array, DType, Shape
 from qnn.kernels.convolution.floating import FloatFilter
+from qnn.kernels.convolution.geometry import NO_WINDOW
 from qnn.kernels.matrix.floating import Ending
 from qnn.operations.dtypes import DTYPES
-from qnn.operations.float_layers import NO_WINDOW, float_type, in_float32
+from qnn.operations.float_layers import float_type, in_float32
 from qnn.operations.record import Operation, family, or_same_rank, value_of
 from qnn.operations.site import Input, Native, Site, Unsupported
 from qnn.runtime.schedule import Schedule

@@ -9,7 +9,7 @@ from qnn.arrays import Array, int64
 from qnn.kernels.convolution.filter import Filter
 from qnn.kernels.convolution.float_transposed import pack_transposed
 from qnn.kernels.convolution.floating import FloatFilter
-from qnn.kernels.convolution.geometry import Geometry
+from qnn.kernels.convolution.geometry import NO_WINDOW, Geometry
 from qnn.kernels.convolution.requantization import requantization
 from qnn.kernels.convolution.transposed import TransposedFilter
 from qnn.operations.convolution import swap_channels
@@ -81,7 +81,7 @@ class Linear(Weighted):
         super().__init__(weight, bias, activation, output_scale, output_zero_point, output_dtype)
 
     def _pack(self) -> Any:
-        return self._filter(Geometry((), (), ()))
+        return self._filter(NO_WINDOW)
 
     def node(self, *inputs: Shaped) -> HeldNode:
         arguments.check_channels(inputs[0], self.weight.shape[1], self)

@@ -16,7 +16,7 @@ def with_seed(graph: Graph, seed: int) -> Graph:
     """Give each random node a seed of its own that follows from `seed`."""
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise ValueError(f"seed must be a whole number of 0 or more, got {seed!r}")
-    drawing = [node for node in graph.nodes if node.attrs.get("operation", node.op) in RANDOM]
+    drawing = [node for node in graph.nodes if node.op in RANDOM]
     seeds = np.random.default_rng(seed).choice(_SEEDS, len(drawing), replace=False)
     seeded = {
         node: replace(node, attrs={**node.attrs, "seed": float(own)})

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from qnn.arrays import Shape
 from qnn.graph.ir import Node
 from qnn.graph.sizes import Sizes
+from qnn.operations import RESHAPES
 from qnn.shapes.geometry import normal_axes, normal_axis
 from qnn.shapes.types import may_differ, quotient
 
-RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 MOVES = (*RESHAPES, "Slice", "Split", "Transpose")
 
 Runs = tuple[tuple[int, int], ...]

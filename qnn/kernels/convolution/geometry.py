@@ -15,3 +15,7 @@ class Geometry(NamedTuple):
     @property
     def reach(self) -> Shape:
         return reaches(self.kernel, self.dilation)
+
+
+NO_WINDOW = Geometry((), (), ())
+"""That of a linear layer."""

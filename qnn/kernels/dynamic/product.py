@@ -7,7 +7,7 @@ import numpy as np
 
 from qnn.arrays import Array, Pairs, Shape
 from qnn.kernels.convolution.bounds import INT32_LIMIT
-from qnn.kernels.convolution.geometry import Geometry
+from qnn.kernels.convolution.geometry import NO_WINDOW, Geometry
 from qnn.kernels.convolution.requantization import UNCLAMPED, Requantization
 from qnn.kernels.convolution.weights import Weights
 from qnn.kernels.dynamic.ranges import Ranged
@@ -19,7 +19,6 @@ from qnn.runtime.view import FLOAT32, INT32, View
 from qnn.tensor import QTensor
 
 ANY_SIGNED_CENTRE = 128
-NO_WINDOW = Geometry((), (), ())
 
 
 class Scaling(NamedTuple):

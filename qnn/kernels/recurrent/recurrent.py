@@ -7,7 +7,7 @@ import numpy as np
 
 from qnn.arrays import Array
 from qnn.kernels.convolution.floating import FloatFilter
-from qnn.kernels.convolution.geometry import Geometry
+from qnn.kernels.convolution.geometry import NO_WINDOW
 from qnn.kernels.matrix.floating import Ending, multiply_adds_per_cycle, pack_strips, strip_bytes
 from qnn.kernels.matrix.packing import pad_axis
 from qnn.runtime import native, settings
@@ -55,7 +55,7 @@ class Recurrent:
             start[:, -self.units :] = bias[:, columns - self.units : columns]
             self.candidate_bias = pad_axis(bias[:, -self.units :], 1, self.isa.float_tile.lanes)
         rows = weight.reshape(-1, weight.shape[-1])
-        self.projection = FloatFilter(rows, Geometry((), (), ()))
+        self.projection = FloatFilter(rows, NO_WINDOW)
         self.ending = Ending.of(start.ravel())
 
         joined = 2 * self.units if self.kind == "GRU" else columns

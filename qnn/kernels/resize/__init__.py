@@ -1,1 +1,1 @@
-"""Nearest and bilinear resizing."""
+"""Resizing, resampling by filters and grids, and the fitting of camera frames."""

@@ -1,1 +1,1 @@
-"""Exact Winograd convolution."""
+"""Winograd convolution, which on integers is exact."""

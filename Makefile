@@ -59,7 +59,7 @@ $(VENV)/has-pip:
 	@touch $@
 
 $(VENV)/has-qnn: $(VENV)/has-pip pyproject.toml setup.py qnn/_kernels.pyx $(KERNELS)
-	@echo "Compiling the kernels, which takes about a minute"
+	@echo "Compiling the kernels, which takes a minute or two"
 	$(BIN)/pip install -qq --editable .
 	@touch $@
 

@@ -19,6 +19,7 @@ from qnn.operations.reduction import lowest
 from qnn.operations.site import Input, Native, Site, Unsupported
 from qnn.runtime.schedule import Schedule
 from qnn.runtime.view import FLOAT32, View
+from qnn.shapes.geometry import broadcast_shapes
 from qnn.shapes.limits import check_result_shape
 from qnn.shapes.types import TensorType
 
@@ -32,6 +33,10 @@ def _head_size(shape: Shape, heads: int) -> int:
 def _check_angles(cos: Shape, sin: Shape, count: int, size: int) -> None:
     if not 2 * cos[-1] == 2 * sin[-1] == count <= size:
         raise ValueError(f"{count} of {size} features need {count / 2} angles")
+
+
+def _batch(query: Any, key: Any) -> Shape:
+    return broadcast_shapes(query.shape[:1], key.shape[:1])
 
 
 def _split_heads(x: Array, heads: int) -> Array:
@@ -87,7 +92,7 @@ def attention(
         key, value = np.concatenate((past_key, key), 2), np.concatenate((past_value, value), 2)
     elif past_key is not None or past_value is not None:
         raise ValueError("past keys and past values must be given together")
-    batch, heads, queries, size = query.shape
+    (batch,), (heads, queries, size) = _batch(query, key), query.shape[1:]
     shape = check_result_shape((batch, heads, queries, key.shape[2]))
     check_result_shape((batch, heads, queries, value.shape[3]))
     scale = 1 / math.sqrt(size) if scale is None else scale
@@ -212,7 +217,7 @@ def _attended_shape(
     size = value.shape[-1]
     if query.ndim == 3:
         size = size // attrs.get("kv_num_heads", 0) * attrs.get("q_num_heads", 0)
-    return [(*query.shape[:-1], size)]
+    return [(*_batch(query, key), *query.shape[1:-1], size)]
 
 
 def _attention_axes(

@@ -20,6 +20,7 @@ from qnn.operations.floating import NUMBERS, common_type
 from qnn.operations.record import Operation, Role, or_same_rank, value_of
 from qnn.operations.site import Input, Native, Site, Unsupported
 from qnn.runtime.schedule import Schedule
+from qnn.runtime.sizes import least
 from qnn.runtime.view import View
 from qnn.shapes.geometry import joined_shape, normal_axis, pad_pairs, reshape_target
 from qnn.shapes.limits import check_result_shape
@@ -94,7 +95,15 @@ def _cropped(x: Any, pads: Array, axes: Array | None) -> tuple[Any, Pairs]:
     cuts = (
         slice(max(-a, 0), max(n + min(b, 0), 0)) for n, (a, b) in zip(x.shape, pairs, strict=True)
     )
-    return x[tuple(cuts)], tuple((max(before, 0), max(after, 0)) for before, after in pairs)
+    # What a crop takes beyond the whole axis comes off the pad at its other end.
+    widths = (
+        tuple(
+            own + least(n + other, 0) if other < 0 < own else max(own, 0)
+            for own, other in (pair, pair[::-1])
+        )
+        for n, pair in zip(x.shape, pairs, strict=True)
+    )
+    return x[tuple(cuts)], tuple((before, after) for before, after in widths)
 
 
 def pad(

@@ -120,3 +120,12 @@ def test_a_dropped_model_frees_its_weights_without_the_collector(model):
         assert prepared() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("pads", [[4, -3], [-3, 4]])
+def test_a_pad_may_crop_more_than_there_is(pads):
+    graph = Graph([TensorInfo("x", (None,), FLOAT32)])
+    model = qnn.Model(finished(graph, graph.add("Pad", "x", np.array(pads))), strict=True)
+    for length in 5, 2, 3:
+        x = floats(length)
+        np.testing.assert_array_equal(model(x), *run_graph(graph, {"x": x}).values(), strict=True)

@@ -340,9 +340,10 @@ def test_attention_reads_its_projections_and_a_mask_of_the_keys(build, tmp_path)
     np.testing.assert_allclose(*run_onnxruntime(path, feeds).values(), y, atol=1e-5)
 
 
-def test_a_batch_of_queries_may_share_one_sample_of_keys_and_values():
+@pytest.mark.parametrize("shared", ["q", "kv"])
+def test_a_batch_may_share_one_sample_of_queries_or_of_keys_and_values(shared):
     graph, feeds = built(attend, q=("n", 2, 3, 4), k=("t", 2, 6, 4), v=("t", 2, 6, 4))
-    feeds |= {name: feeds[name][:1] for name in "kv"}
+    feeds |= {name: feeds[name][:1] for name in shared}
     model = qnn.Model(graph)
     assert ops(model.graph) == ["Attention"]
     np.testing.assert_allclose(model(*feeds.values()), *run_graph(graph, feeds).values(), atol=1e-5)

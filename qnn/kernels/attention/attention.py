@@ -38,11 +38,12 @@ def emit_attention(
     is_causal: bool = False,
 ) -> View:
     """Return a result whose heads lie side by side. The sum of the `masks` is added to scores."""
-    (batch, heads, queries, size), (_, shared, keys, _) = query.shape, key.shape
-    # The products that an Attention was found in let all samples read the same keys and values.
-    key, value = (
-        x.broadcast_to((batch, *x.shape[1:])) if x.shape[0] == 1 else x for x in (key, value)
+    # The products that an Attention was found in let all samples share the queries or the keys.
+    batch = (key if query.shape[0] == 1 else query).shape[0]
+    query, key, value = (
+        x.broadcast_to((batch, *x.shape[1:])) if x.shape[0] == 1 else x for x in (query, key, value)
     )
+    (_, heads, queries, size), (_, shared, keys, _) = query.shape, key.shape
     if key.shape != (batch, shared, keys, size) or value.shape[:3] != key.shape[:3]:
         raise ValueError("keys must have the queries' batch and size, and the values' length")
     if not shared or heads % shared:

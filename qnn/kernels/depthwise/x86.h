@@ -241,13 +241,13 @@ QNN_INLINE void depthwise_strips(const qnn_depthwise_args *shared, const int ele
   }
 #define DEPTHWISE_CASE(name, element, height, stride, square) \
   case height##stride##square: name##_##height##stride##square(args); break;
-#define EACH_FORM(X, ...)                                                                         \
-  X(__VA_ARGS__, 1, 1, 0)                                                                         \
-  X(__VA_ARGS__, 3, 1, 0)                                                                         \
-  X(__VA_ARGS__, 3, 2, 0)                                                                         \
-  X(__VA_ARGS__, 5, 1, 0)                                                                         \
-  X(__VA_ARGS__, 5, 2, 0) X(__VA_ARGS__, 3, 1, 1) X(__VA_ARGS__, 3, 2, 1) X(__VA_ARGS__, 5, 1, 1) \
-      X(__VA_ARGS__, 5, 2, 1)
+#define EACH_FORM(X, ...) \
+  X(__VA_ARGS__, 1, 1, 0) \
+  X(__VA_ARGS__, 3, 1, 0) \
+  X(__VA_ARGS__, 3, 2, 0) \
+  X(__VA_ARGS__, 5, 1, 0) \
+  X(__VA_ARGS__, 5, 2, 0) \
+  X(__VA_ARGS__, 3, 1, 1) X(__VA_ARGS__, 3, 2, 1) X(__VA_ARGS__, 5, 1, 1) X(__VA_ARGS__, 5, 2, 1)
 #define DEPTHWISE(name, element)                                             \
   EACH_FORM(DEPTHWISE_FORM, name, element)                                   \
   static void name(const qnn_depthwise_args *args) {                         \

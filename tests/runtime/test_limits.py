@@ -140,17 +140,25 @@ def test_arrays_that_the_caller_dropped_or_reshaped_after_setup():
 
 
 def growth(step, count):
-    """Return how far resident memory rises over `count` steps, after a tenth more to warm up."""
-    for index in range(count // 10):
-        step(index)
-    before = resident_bytes()
-    for index in range(count):
-        step(index)
-    return resident_bytes() - before
+    """Return how far resident memory rises over `count` steps, after some more to warm up.
+
+    A huge page arrives whole and leaves in pieces, so the lowest of many readings counts.
+    """
+
+    def lowest(indices):
+        return min((step(index), resident_bytes())[1] for index in indices)
+
+    tenth = count // 10
+    lowest(range(tenth))
+    before = lowest(range(tenth))
+    lowest(range(count - tenth))
+    return lowest(range(count - tenth, count)) - before
 
 
 @measures_memory
-def test_changing_shapes_leave_memory_flat():
+def test_changing_shapes_leave_memory_flat(monkeypatch):
+    monkeypatch.setattr("qnn.compile.planner.PROGRAM_BYTES", MB // 4)  # full after the warm-up
+
     def child():
         model, x = block(threads=1), image(2).values.repeat(201, axis=2)
         assert growth(lambda index: model(x[:, :, index:]), 400) < MB

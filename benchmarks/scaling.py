@@ -20,7 +20,9 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     args = parser.parse_args()
     graph = qnn.load(args.model).graph
-    graph = replace(graph, inputs=[replace(info, shape=None) for info in graph.inputs])
+    graph = replace(
+        graph, inputs=[replace(info, shape=(None, 3, None, None)) for info in graph.inputs]
+    )
     models = [qnn.Model(graph, args.threads) for _ in SHAPES]
     rng = np.random.default_rng(0)
     inputs = [rng.standard_normal((batch, 3, side, side), np.float32) for batch, side in SHAPES]
